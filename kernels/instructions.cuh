@@ -1,0 +1,176 @@
+// Every instruction that plain C++ cannot express, one to a function. The tests swap this header for an emulation.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define RARE __device__ __noinline__
+#define KERNEL(threads, resident_blocks) extern "C" __global__ void __launch_bounds__(threads, resident_blocks)
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define CAPABILITY (__CUDA_ARCH__ / 10)
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// Threads and their synchronisation.
+
+DEVICE int thread_index() { return threadIdx.x; }
+
+DEVICE int block_index() { return blockIdx.x; }
+
+DEVICE void* shared_memory() {
+  extern __shared__ __align__(128) u8 bytes[];
+  return bytes;
+}
+
+DEVICE void sync_block() { __syncthreads(); }
+
+DEVICE void sync_warp() { __syncwarp(); }
+
+DEVICE float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
+
+DEVICE float shuffle_xor(float x, int lane_bits) { return __shfl_xor_sync(~0u, x, lane_bits); }
+
+DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+
+DEVICE int atomic_add(int* counter, int amount) { return atomicAdd(counter, amount); }
+
+DEVICE int leading_zeros(u32 x) { return __clz(x); }
+
+// Numbers. A pair of 16-bit numbers has its first in the low half.
+
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+
+DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
+
+DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float f16_to_float(u16 bits) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(bits));
+  return y;
+}
+
+DEVICE u16 float_to_f16(float x) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+#if CAPABILITY >= 80
+
+DEVICE u32 pack_bf16(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+DEVICE u32 pack_f16(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+// Order between blocks of one launch.
+
+DEVICE int load_acquire(const int* flag) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+DEVICE void store_release(int* flag, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// Copies of 16 bytes from global to shared memory, which land by the time their group is awaited.
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Writes zeros, and reads nothing, unless `live`.
+DEVICE void copy_async(void* to, const void* from, bool live) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(live ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int GROUPS_LEFT_IN_FLIGHT>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(GROUPS_LEFT_IN_FLIGHT) : "memory");
+}
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Four 8x8 matrices of 16-bit numbers. Lane 8i + j names row j of matrix i.
+
+DEVICE void load_matrices(u32 (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+DEVICE void load_matrices_transposed(u32 (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+DEVICE u32 transpose_matrix(u32 m) {
+  u32 transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(m));
+  return transposed;
+}
+
+// c[0..3] (16x8) += a (16x16) times b (16x8).
+
+DEVICE void mma_bf16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma_f16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+#endif
+#if CAPABILITY >= 90
+
+DEVICE void store_matrices(void* row, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(m[0]),
+               "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+DEVICE void store_matrices_transposed(void* row, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+#endif
