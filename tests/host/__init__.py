@@ -1,0 +1,1 @@
+"""The real kernels, built with g++ and run on the CPU."""

@@ -1,0 +1,76 @@
+"""Launches host-built programs, as a GPU of a chosen kind would."""
+
+import ctypes
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from . import build
+from .memory import Memory
+
+
+class KernelFault(AssertionError):
+    """A kernel did what a GPU would refuse, or would get wrong some day."""
+
+
+class Failure(ctypes.Structure):
+    _fields_ = (
+        ("message", ctypes.c_char * 256),
+        ("address", ctypes.c_void_p),
+        ("frames", ctypes.c_void_p * 32),
+        ("depth", ctypes.c_int),
+    )
+
+
+class Emulator:
+    """One device and its memory. Threads take turns in an order that flips with every block and every launch."""
+
+    def __init__(self, device, reversed_threads=False):
+        self.device = device
+        self.memory = Memory()
+        self.reversed_threads = reversed_threads
+        self.launched = []
+
+    def run(self, plan, arguments):
+        """Runs a plan on the addresses and integers in `arguments`, which include the workspace."""
+        build.runtime()
+        with ThreadPoolExecutor(2) as pool:
+            programs = {launch.program for launch in plan.launches}
+            list(pool.map(lambda program: build.library(program, self.device.capability), programs))
+        for launch in plan.launches:
+            self.launch(launch.program, launch.blocks, launch.parameters(arguments))
+
+    def launch(self, program, blocks, parameters):
+        library = build.library(program, self.device.capability)
+        assert 0 < blocks < 2**31
+        assert 0 < program.threads <= ctypes.c_int.in_dll(library, "host_launch_bound").value <= 1024
+        assert len(parameters) == ctypes.c_int.in_dll(library, "host_parameter_bytes").value
+        (ctypes.c_char * len(parameters)).in_dll(library, "host_parameters").raw = parameters
+        shared = self.memory.empty("shared memory", (program.shared_bytes,), np.uint8, alignment=128)
+        failure = Failure()
+        build.runtime().run_grid(
+            library.host_entry,
+            blocks,
+            program.threads,
+            ctypes.c_void_p(shared.ctypes.data),
+            ctypes.c_size_t(shared.size),
+            self.reversed_threads,
+            ctypes.byref(failure),
+        )
+        self.reversed_threads = not self.reversed_threads
+        self.launched.append(program)
+        if failure.message:
+            place = f" at {self.memory.locate(failure.address)}" if failure.address else ""
+            raise KernelFault(f"{program.name}, {failure.message.decode()}{place}\n{source_lines(library, failure)}")
+        if overruns := self.memory.overruns():
+            raise KernelFault(f"{program.name} wrote outside its memory at {overruns[0]}")
+
+
+def source_lines(library, failure):
+    """The kernel's part of the call stack, as lines of the source that was built."""
+    base = ctypes.c_size_t.from_address(library._handle).value  # a handle points to a link map, which opens with it
+    offsets = [hex(frame - base - 1) for frame in failure.frames[: failure.depth] if frame and frame > base]
+    command = ["addr2line", "--inlines", "--exe", library._name, "0", *offsets]
+    lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    return "\n".join([library._name.replace(".so", ".cpp"), *(line for line in lines if ".cpp:" in line)])

@@ -1,0 +1,268 @@
+// The instructions as the PTX manual describes them. Where it leaves a choice, the one that shows a mistake is taken.
+
+#define CAPABILITY 90
+#include "instructions.cuh"
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "scheduler.h"
+
+using namespace emulator;
+
+namespace {
+
+// Lanes leave operands in `sent`, and a collective's completion leaves results in `received`. One pair serves all
+// warps, because a warp runs alone between block barriers.
+struct Registers {
+  u32 a[4], b[2];
+  float c[4];
+} sent[WARP], received[WARP];
+
+int lane() { return thread % WARP; }
+
+u16 half(u32 pair, int which) { return pair >> 16 * which; }
+
+float bf16_to_float(u16 bits) { return as_float(u32(bits) << 16); }
+
+u16 float_to_bf16(float x) { return x != x ? 0x7fff : (as_bits(x) + 0x7fff + (as_bits(x) >> 16 & 1)) >> 16; }
+
+void check_aligned(const void* address, const char* instruction) {
+  if (reinterpret_cast<uintptr_t>(address) % 16) fail("%s needs 16-byte alignment, but has %p", instruction, address);
+}
+
+void check_shared(const void* address, const char* instruction) {
+  check_aligned(address, instruction);
+  const ptrdiff_t offset = static_cast<const u8*>(address) - shared;
+  if (offset < 0 || size_t(offset) + 16 > shared_bytes) {
+    fail("%s at byte %td, outside the %zu of shared memory", instruction, offset, shared_bytes);
+  }
+}
+
+struct Copy {
+  void* to;
+  int group;
+  u8 bytes[16];
+};
+
+struct Copies {
+  std::vector<Copy> in_flight;
+  int open_group;
+} copies[MAX_THREADS];
+
+int polls;
+
+// An 8x8 matrix is spread over a warp with columns 2j and 2j + 1 of row i in lane 4i + j.
+
+template <bool TRANSPOSED>
+void rows_to_fragments() {
+  for (int to = 0; to < WARP; to++) {
+    const int i = to / 4, j = to % 4;
+    for (int m = 0; m < 4; m++) {
+      const Registers* rows = sent + 8 * m;
+      received[to].a[m] =
+          TRANSPOSED ? half(rows[2 * j].a[i / 2], i % 2) | half(rows[2 * j + 1].a[i / 2], i % 2) << 16 : rows[i].a[j];
+    }
+  }
+}
+
+// Columns 2j and 2j + 1 of row i of the transpose of matrix m.
+u32 transposed_pair(int m, int i, int j) {
+  return half(sent[8 * j + i / 2].a[m], i % 2) | half(sent[8 * j + 4 + i / 2].a[m], i % 2) << 16;
+}
+
+template <bool TRANSPOSED>
+void fragments_to_rows() {
+  for (int to = 0; to < WARP; to++) {
+    const int m = to / 8, i = to % 8;
+    for (int j = 0; j < 4; j++) received[to].a[j] = TRANSPOSED ? transposed_pair(m, i, j) : sent[4 * i + j].a[m];
+  }
+}
+
+// A lane reads its row before the others arrive and writes it after they have left, so a missing sync_warp shows.
+
+template <bool TRANSPOSED>
+void ldmatrix(u32 (&m)[4], const void* row, int line) {
+  static constexpr Collective LDMATRIX{"ldmatrix", rows_to_fragments<TRANSPOSED>, true};
+  check_shared(row, LDMATRIX.name);
+  memcpy(sent[lane()].a, row, 16);
+  meet(LDMATRIX, line);
+  memcpy(m, received[lane()].a, 16);
+}
+
+template <bool TRANSPOSED>
+void stmatrix(void* row, const u32 (&m)[4], int line) {
+  static constexpr Collective STMATRIX{"stmatrix", fragments_to_rows<TRANSPOSED>, true};
+  check_shared(row, STMATRIX.name);
+  memcpy(sent[lane()].a, m, 16);
+  meet(STMATRIX, line);
+  memcpy(row, received[lane()].a, 16);
+}
+
+template <float (*DECODE)(u16)>
+void multiply() {
+  float a[16][16], b[16][8], c[16][8];
+  for (int from = 0; from < WARP; from++) {
+    const int i = from / 4, j = from % 4 * 2;
+    for (int h = 0; h < 2; h++) {
+      for (int m = 0; m < 4; m++) a[i + m % 2 * 8][j + h + m / 2 * 8] = DECODE(half(sent[from].a[m], h));
+      for (int m = 0; m < 2; m++) b[j + h + m * 8][i] = DECODE(half(sent[from].b[m], h));
+      for (int m = 0; m < 2; m++) c[i + m * 8][j + h] = sent[from].c[2 * m + h];
+    }
+  }
+  for (int k = 0; k < 16; k++) {
+    for (int i = 0; i < 16; i++) {
+      for (int j = 0; j < 8; j++) c[i][j] += a[i][k] * b[k][j];
+    }
+  }
+  for (int to = 0; to < WARP; to++) {
+    for (int n = 0; n < 4; n++) received[to].c[n] = c[to / 4 + n / 2 * 8][to % 4 * 2 + n % 2];
+  }
+}
+
+template <float (*DECODE)(u16)>
+void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1, int line) {
+  static constexpr Collective MMA{"mma", multiply<DECODE>, true};
+  sent[lane()] = {{a[0], a[1], a[2], a[3]}, {b0, b1}, {c[0], c[1], c[2], c[3]}};
+  meet(MMA, line);
+  memcpy(c, received[lane()].c, 16);
+}
+
+}  // namespace
+
+void emulator::begin_block() {
+  for (Copies& own : copies) own.in_flight.clear();
+  polls = 0;
+}
+
+// Threads and their synchronisation.
+
+int thread_index() { return thread; }
+
+int block_index() { return block; }
+
+void* shared_memory() { return shared; }
+
+void sync_block(int line) { meet_block(line); }
+
+void sync_warp(int line) {
+  static constexpr Collective SYNC{"sync_warp", nullptr, false};
+  meet(SYNC, line);
+}
+
+float shuffle(float x, int source, int line) {
+  static constexpr Collective SHUFFLE{"shuffle",
+                                      [] {
+                                        for (int to = 0; to < WARP; to++) {
+                                          const u32 from = sent[to].a[0] % WARP;
+                                          received[to].c[0] = live_lanes >> from & 1 ? sent[from].c[0] : NAN;
+                                        }
+                                      },
+                                      false};
+  sent[lane()].c[0] = x;
+  sent[lane()].a[0] = source;
+  meet(SHUFFLE, line);
+  return received[lane()].c[0];
+}
+
+float shuffle_xor(float x, int lane_bits, int line) { return shuffle(x, lane() ^ lane_bits, line); }
+
+u32 ballot(bool vote, int line) {
+  static u32 votes;
+  static constexpr Collective BALLOT{"ballot",
+                                     [] {
+                                       votes = 0;
+                                       for (int from = 0; from < WARP; from++)
+                                         votes |= (live_lanes >> from & sent[from].a[0] & 1) << from;
+                                     },
+                                     false};
+  sent[lane()].a[0] = vote;
+  meet(BALLOT, line);
+  return votes;
+}
+
+// Numbers.
+
+float fast_exp2(float x) { return exp2f(x); }
+
+// Around 1 the instruction's error is absolute, not relative.
+float fast_log2(float x) {
+  if (fabsf(x) < 0x1p-126f) return -INFINITY;
+  return x > 0.5f && x < 2 ? rintf(log2f(x) * 0x1p22f) * 0x1p-22f : log2f(x);
+}
+
+float f16_to_float(u16 bits) {
+  const u32 magnitude = bits & 0x7fff;
+  const float x = magnitude < 0x400    ? magnitude * 0x1p-24f
+                  : magnitude < 0x7c00 ? as_float((magnitude << 13) + (112 << 23))
+                                       : as_float(magnitude << 13 | 0x7f800000);
+  return bits >> 15 ? -x : x;
+}
+
+u16 float_to_f16(float x) {
+  if (x != x) return 0x7fff;
+  const float magnitude = fminf(fabsf(x), 0x1p16f);
+  const u32 bits = as_bits(magnitude) - (112 << 23);
+  const u32 rounded = magnitude < 0x1p-14f ? u32(rintf(magnitude * 0x1p24f)) : (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+  return as_bits(x) >> 31 << 15 | rounded;
+}
+
+u32 pack_bf16(float first, float second) { return float_to_bf16(first) | float_to_bf16(second) << 16; }
+
+u32 pack_f16(float first, float second) { return float_to_f16(first) | float_to_f16(second) << 16; }
+
+// Earlier blocks have finished and later ones have not begun, so a flag that is not set by now never will be.
+int load_acquire(const int* flag) {
+  if (++polls > 1 << 20) fail("deadlock: it polls a flag that no earlier block has set");
+  return *flag;
+}
+
+// A copy leaves NaN at its destination until its group is awaited.
+
+void copy_async(void* to, const void* from, bool live) {
+  check_shared(to, "cp.async");
+  check_aligned(from, "cp.async");
+  Copy copy{to, copies[thread].open_group, {}};
+  if (live) memcpy(copy.bytes, from, 16);
+  copies[thread].in_flight.push_back(copy);
+  memset(to, 0xff, 16);
+}
+
+void commit_copies() { copies[thread].open_group++; }
+
+void await_copies(int groups_left_in_flight) {
+  auto& [in_flight, open_group] = copies[thread];
+  auto copy = in_flight.begin();
+  for (; copy != in_flight.end() && copy->group < open_group - groups_left_in_flight; ++copy) {
+    memcpy(copy->to, copy->bytes, 16);
+  }
+  in_flight.erase(in_flight.begin(), copy);
+}
+
+// Matrices.
+
+void load_matrices(u32 (&m)[4], const void* row, int line) { ldmatrix<false>(m, row, line); }
+
+void load_matrices_transposed(u32 (&m)[4], const void* row, int line) { ldmatrix<true>(m, row, line); }
+
+void store_matrices(void* row, const u32 (&m)[4], int line) { stmatrix<false>(row, m, line); }
+
+void store_matrices_transposed(void* row, const u32 (&m)[4], int line) { stmatrix<true>(row, m, line); }
+
+u32 transpose_matrix(u32 m, int line) {
+  static constexpr Collective MOVMATRIX{"movmatrix",
+                                        [] {
+                                          for (int to = 0; to < WARP; to++)
+                                            received[to].a[0] = transposed_pair(0, to / 4, to % 4);
+                                        },
+                                        true};
+  sent[lane()].a[0] = m;
+  meet(MOVMATRIX, line);
+  return received[lane()].a[0];
+}
+
+void mma_bf16(float* c, const u32 (&a)[4], u32 b0, u32 b1, int line) { mma<bf16_to_float>(c, a, b0, b1, line); }
+
+void mma_f16(float* c, const u32 (&a)[4], u32 b0, u32 b1, int line) { mma<f16_to_float>(c, a, b0, b1, line); }

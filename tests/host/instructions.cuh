@@ -1,0 +1,94 @@
+// Stands in for kernels/instructions.cuh, so that g++ builds the real kernels. instructions.cpp has the definitions.
+// It includes no header, because NVRTC has none to offer either.
+
+#define DEVICE inline
+#define RARE inline
+#define KERNEL(threads, resident_blocks) \
+  constexpr int LAUNCH_BOUND = threads;  \
+  extern "C" void
+#define UNROLL
+#define ROLLED
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// What CUDA itself provides.
+
+extern "C" float fminf(float, float) noexcept;
+extern "C" float fmaxf(float, float) noexcept;
+extern "C" float fabsf(float) noexcept;
+extern "C" float expf(float) noexcept;
+extern "C" float fmaf(float, float, float) noexcept;
+
+inline int min(int x, int y) { return x < y ? x : y; }
+
+inline int max(int x, int y) { return x > y ? x : y; }
+
+inline i64 min(i64 x, i64 y) { return x < y ? x : y; }
+
+inline i64 max(i64 x, i64 y) { return x > y ? x : y; }
+
+// Threads and their synchronisation. The lanes of a warp must all reach a collective from the same `line`.
+
+[[gnu::const]] int thread_index();
+[[gnu::const]] int block_index();
+[[gnu::const]] void* shared_memory();
+void sync_block(int line = __builtin_LINE());
+void sync_warp(int line = __builtin_LINE());
+float shuffle(float x, int lane, int line = __builtin_LINE());
+float shuffle_xor(float x, int lane_bits, int line = __builtin_LINE());
+u32 ballot(bool vote, int line = __builtin_LINE());
+
+inline int atomic_add(int* counter, int amount) { return (*counter += amount) - amount; }
+
+inline int leading_zeros(u32 x) { return x ? __builtin_clz(x) : 32; }
+
+// Numbers.
+
+inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+
+inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
+
+inline float fast_reciprocal(float x) { return 1 / x; }
+
+float fast_exp2(float x);
+float fast_log2(float x);
+float f16_to_float(u16 bits);
+u16 float_to_f16(float x);
+
+#if CAPABILITY >= 80
+
+u32 pack_bf16(float first, float second);
+u32 pack_f16(float first, float second);
+
+int load_acquire(const int* flag);
+
+inline void store_release(int* flag, int value) { *flag = value; }
+
+void copy_async(void* to, const void* from, bool live);
+void commit_copies();
+void await_copies(int groups_left_in_flight);
+
+template <int GROUPS_LEFT_IN_FLIGHT>
+void await_copies() {
+  await_copies(GROUPS_LEFT_IN_FLIGHT);
+}
+
+inline void prefetch(const void*) {}
+
+void load_matrices(u32 (&m)[4], const void* row, int line = __builtin_LINE());
+void load_matrices_transposed(u32 (&m)[4], const void* row, int line = __builtin_LINE());
+u32 transpose_matrix(u32 m, int line = __builtin_LINE());
+void mma_bf16(float* c, const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
+void mma_f16(float* c, const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
+
+#endif
+#if CAPABILITY >= 90
+
+void store_matrices(void* row, const u32 (&m)[4], int line = __builtin_LINE());
+void store_matrices_transposed(void* row, const u32 (&m)[4], int line = __builtin_LINE());
+
+#endif
