@@ -2,10 +2,11 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define RARE __device__ __noinline__
+#define PRAGMA(text) _Pragma(#text)
 #define KERNEL(threads, resident_blocks) extern "C" __global__ void __launch_bounds__(threads, resident_blocks)
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
+#define UNROLL_BY(count) PRAGMA(unroll(count))
 #define CAPABILITY (__CUDA_ARCH__ / 10)
 
 using u8 = unsigned char;

@@ -1,0 +1,107 @@
+// The decays of one chunk, and the operands that they scale.
+//
+// With P_t the product of the decays up to and including token t, and P that of the whole chunk, the operands are
+//
+//   mild chunk      R = r P_t    A = a P_(t-1)    B = b / P_t      K = k / P_t
+//   strong chunk    R = r P_t    A = a P_(t-1)    B = b P / P_t    K = k P / P_t
+//
+// A chunk is mild when every d is at least 2^-5, as in any RWKV-7 model, so that 1 / P_t stays below 2^80. In a strong
+// chunk P / P_t is multiplied out and nothing is divided, which is slower but holds down to d = 0.
+#pragma once
+#include "decay.cuh"
+#include "tiles.cuh"
+
+// The decays of 16 channels, [channel, token]. The tensor cores sum their logarithms, in f16: that is more precise than
+// a bf16 w, and keeps a d near 1 as well as float32 does.
+struct ChunkDecays {
+  Fragment log2_d;
+  Accumulator slope;  // d(ln d)/dw
+
+  template <class Block>
+  DEVICE ChunkDecays(const Call& call, const Tokens& tokens, Block fetched_w, int first_channel) {
+    auto read_wide = [&](int e) {
+      int t = column_of(e);
+      return tokens.live(t) ? reinterpret_cast<const float*>(call.w)[tokens.at(t, first_channel + row_of(e))] : 0;
+    };
+    Accumulator w = call.wide_w ? entrywise(read_wide) : unpack<Element>(fetched_w.transposed());
+    LogDecays<8> decays = fast_log_decays(call.decay, w.x);
+    slope = entrywise([&](int e) { return decays.slope[e]; });
+    log2_d = pack<f16>(entrywise([&](int e) { return decays.log2_d[e]; }));
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      int t = column_of(2 * i);
+      log2_d.x[i] &= (tokens.live(t) ? 0xffff : 0) | (tokens.live(t + 1) ? 0xffff0000 : 0);
+    }
+  }
+
+  // Whether this lane holds a logarithm beyond 5 in size, or NaN: the addition then carries into that half's top bit.
+  DEVICE bool strong() const {
+    constexpr u32 FIVE = 0x4500, BOTH = 0x10001;
+    u32 carries = 0;
+    UNROLL
+    for (int i = 0; i < 4; i++) carries |= (log2_d.x[i] & 0x7fff * BOTH) + (0x7fff - FIVE) * BOTH;
+    return carries & 0x8000 * BOTH;
+  }
+};
+
+struct RunningProducts {
+  Accumulator through, before, inverse;  // P_t, P_(t-1), 1 / P_t
+
+  DEVICE RunningProducts(const Accumulator& log2_through, const Accumulator& log2_before)
+      : through(entrywise([&](int e) { return fast_exp2(log2_through.x[e]); })),
+        before(entrywise([&](int e) { return fast_exp2(log2_before.x[e]); })),
+        inverse(entrywise([&](int e) { return fast_exp2(-log2_through.x[e]); })) {}
+};
+
+// [token, channel]
+DEVICE RunningProducts products_by_token(const ChunkDecays& decays) {
+  return {product_f16(ones_through<f16>(), decays.log2_d), product_f16(ones_before<f16>(), decays.log2_d)};
+}
+
+// [channel, token]
+DEVICE RunningProducts products_by_channel(const ChunkDecays& decays) {
+  return {product_f16(decays.log2_d, ones_through<f16>()), product_f16(decays.log2_d, ones_before<f16>())};
+}
+
+DEVICE Fragment scaled(const Fragment& input, const Accumulator& factors) {
+  return pack(unpack<Element>(input) * factors);
+}
+
+// A chunk's r, k, a and b, which become R, K, A and B in place, and at last their gradients.
+template <int WIDTH>
+struct KeyTiles {
+  Tile<WIDTH> r, k, a, b;
+  alignas(16) float P[WIDTH];
+};
+
+// Lane s holds column s of Mab and Mrb; lane 16 + s that of Mak and Mrk.
+struct MatrixColumns {
+  float with_a[CHUNK], with_r[CHUNK];
+};
+
+// Makes one channel of a strong chunk's operands from global memory, and adds its share of the chunk's matrices.
+// Each lane follows one b or k as it decays through the later tokens.
+template <int WIDTH>
+DEVICE void scale_strong_channel(const Call& call, const Tokens& tokens, int channel, KeyTiles<WIDTH>& tiles,
+                                 MatrixColumns& columns) {
+  int own = lane_index() % CHUNK, column = channel % WIDTH;
+  bool follows_b = lane_index() < CHUNK;
+  i64 at = tokens.at(own, channel);
+  auto read = [&](const Element* array) { return array && tokens.live(own) ? to_float(array[at]) : 0; };
+  float d = tokens.live(own) ? exact_decay(call.decay, read_w(call, at)).d : 1;
+  float r = read(call.r), a = read(call.a), source = read(follows_b ? call.b : call.k);
+
+  float P = 1, P_before = 1, followed = 0;
+  UNROLL
+  for (int t = 0; t < CHUNK; t++) {
+    float d_t = shuffle(d, t), a_t = shuffle(a, t), r_t = shuffle(r, t);
+    if (t > own) columns.with_a[t] = fmaf(a_t, followed, columns.with_a[t]);
+    if (t == own) P_before = P;
+    followed = t == own ? source : followed * d_t;
+    if (t >= own) columns.with_r[t] = fmaf(r_t, followed, columns.with_r[t]);
+    P *= d_t;
+  }
+  (follows_b ? tiles.b : tiles.k).data[own][column] = from_float<bf16>(followed).bits;
+  (follows_b ? tiles.a : tiles.r).data[own][column] = from_float<bf16>((follows_b ? a : r * d) * P_before).bits;
+  if (lane_index() == 0) tiles.P[column] = P;
+}

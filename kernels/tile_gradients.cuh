@@ -1,0 +1,163 @@
+// The gradients of r, w, k, a and b for one chunk and 16 key channels, which a warp finds alone, as [key, token].
+//
+//   dMab = strict(X Uᵀ)    dMak = strict(X Vᵀ)    dMrb = lower(dY Uᵀ)    dMrk = lower(dY Vᵀ)
+//
+//   dA = X S  + dMab B + dMak K          dB = U G + dMabᵀ A + dMrbᵀ R
+//   dR = dY S + dMrb B + dMrk K          dK = V G + dMakᵀ A + dMrkᵀ R
+//   dr = dR P_t    da = dA P_(t-1)    db = dB / P_t    dk = dK / P_t
+//
+//   e        = dR R + dA A - dB B - dK K
+//   d ln d_t = Σ_value G S + Σ_token ((dY S) R + (X S) A) - Σ_(s<t) e_s - (dA A)_t
+//
+// The terms of e cancel only if they use the same rounded R, A, B and K as the products did.
+#pragma once
+#include "key_column.cuh"
+#include "tile_decay.cuh"
+
+// A chunk's value-side operands, each [token, value].
+struct ValueTiles {
+  Tile<N> &u, &v, &x, &dy;
+};
+
+struct MatrixGradients {
+  Square squares[4];
+
+  DEVICE auto ab() { return squares[0].block(); }
+
+  DEVICE auto ak() { return squares[1].block(); }
+
+  DEVICE auto rb() { return squares[2].block(); }
+
+  DEVICE auto rk() { return squares[3].block(); }
+
+  // The warps share the four.
+  DEVICE void compute(const ValueTiles& values) {
+    UNROLL
+    for (int first = 0; first < 4; first += WARPS) {
+      int i = first + warp_index();
+      Tile<N>&left = i < 2 ? values.x : values.dy, &right = i % 2 ? values.v : values.u;
+      Accumulator sum = {};
+      UNROLL
+      for (int j = 0; j < N / 16; j++) add_product(sum, left[j].load(), right[j].load());
+      squares[i].block().store(pack(entrywise([&](int e) { return column_of(e) + (i < 2) <= row_of(e) ? sum.x[e] : 0; })));
+    }
+  }
+};
+
+// R, K, A and B as [key, token].
+struct KeyOperands {
+  Fragment R, K, A, B;
+};
+
+template <int WIDTH>
+DEVICE KeyOperands load_operands(KeyTiles<WIDTH>& keys, int block) {
+  return {keys.r[block].transposed(), keys.k[block].transposed(), keys.a[block].transposed(), keys.b[block].transposed()};
+}
+
+// Σ_(s<t) along each row. Two bf16 terms keep enough bits for the cancellation that follows.
+DEVICE Accumulator sums_before(const Accumulator& m) {
+  Fragment high = pack(m);
+  Accumulator sums = product(high, ones_before<bf16>());
+  add_product(sums, pack(m - unpack(high)), ones_before<bf16>());
+  return sums;
+}
+
+// This warp's 16 channels of a chunk. The gradients replace the inputs in the tiles; a float32 dw goes straight out.
+template <int WIDTH>
+struct KeyGradients {
+  const Call& call;
+  const Tokens& tokens;
+  KeyTiles<WIDTH>& keys;
+  Tile<WIDTH>& w;
+  int first_channel;
+  Accumulator dR = {}, dK = {}, dA = {}, dB = {}, GS = {};
+
+  // Adds the terms in S and G for value block j. Both come as [key, value].
+  DEVICE void add_state_terms(const Fragment& S, const Fragment& G, const ValueTiles& values, int j) {
+    add_product(dR, S, values.dy[j].load());
+    add_product(dA, S, values.x[j].load());
+    add_product(dB, G, values.u[j].load());
+    add_product(dK, G, values.v[j].load());
+    add_product(GS, G, S);
+  }
+
+  DEVICE void finish_mild(const KeyOperands& operands, const ChunkDecays& decays, const RunningProducts& P,
+                          MatrixGradients& dM) {
+    Accumulator R = unpack(operands.R), A = unpack(operands.A);
+    Accumulator across = row_sums(diagonal(GS) + dR * R + dA * A);
+    add_product(dA, operands.B, dM.ab().load());
+    add_product(dR, operands.B, dM.rb().load());
+    add_product(dB, operands.A, dM.ab().transposed());
+    add_product(dK, operands.A, dM.ak().transposed());
+    add_product(dA, operands.K, dM.ak().load());
+    add_product(dR, operands.K, dM.rk().load());
+    add_product(dB, operands.R, dM.rb().transposed());
+    add_product(dK, operands.R, dM.rk().transposed());
+    Accumulator e = dA * A + dR * R - dB * unpack(operands.B) - dK * unpack(operands.K);
+    Accumulator dw = (across - sums_before(e) - dA * A) * decays.slope;
+
+    sync_warp();
+    store<Element>(dR * P.through, dK * P.inverse, dA * P.before, dB * P.inverse);
+    if (!call.wide_w) return w[warp_index()].store_transposed(pack<Element>(dw));
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+      int t = column_of(i);
+      if (t < tokens.count) write_dw(call, tokens.at(t, first_channel + row_of(i)), tokens.live(t) ? dw.x[i] : 0);
+    }
+  }
+
+  // A lane to a channel, from the inputs in global memory.
+  DEVICE void finish_strong(MatrixGradients& dM) {
+    int own = lane_index() % 16, channel = first_channel + own, column = channel % WIDTH;
+    Accumulator overlaps = row_sums(diagonal(GS));
+    float upper = shuffle(overlaps.x[0], own % 8 * 4), lower = shuffle(overlaps.x[2], own % 8 * 4);
+    sync_warp();
+    store<bf16>(dR, dK, dA, dB);
+    sync_warp();
+    if (lane_index() >= 16) return;
+
+    KeyColumn<CHUNK, 1> key;
+    float slope[CHUNK];
+    ROLLED
+    for (int t = 0; t < CHUNK; t++) {
+      i64 at = tokens.at(t, channel);
+      auto read = [&](const Element* array) { return tokens.live(t) ? to_float(array[at]) : 0; };
+      auto held = [&](Tile<WIDTH>& tile) { return to_float(bf16{tile.data[t][column]}); };
+      Decay decay = tokens.live(t) ? exact_decay(call.decay, read_w(call, at)) : Decay{1, 0};
+      key.d[t] = decay.d, slope[t] = decay.slope;
+      key.r[t] = read(call.r), key.k[t] = read(call.k), key.a[t] = read(call.a), key.b[t] = read(call.b);
+      key.dr[t] = held(keys.r), key.dk[t] = held(keys.k), key.da[t] = held(keys.a), key.db[t] = held(keys.b);
+    }
+    auto products = [&](int t, int s) {
+      auto entry = [&](auto m) { return to_float(bf16{m(t, s)}); };
+      return TokenProducts{entry(dM.ab()), entry(dM.ak()), entry(dM.rb()), entry(dM.rk())};
+    };
+    key.step_state(own < 8 ? upper : lower, products);
+    key.step_gradient(products);
+    ROLLED
+    for (int t = 0; t < tokens.count; t++) {
+      auto put = [&](Tile<WIDTH>& tile, float x) { tile.data[t][column] = from_float<Element>(x).bits; };
+      put(keys.r, key.dr[t]), put(keys.k, key.dk[t]), put(keys.a, key.da[t]), put(keys.b, key.db[t]);
+      float dw = tokens.live(t) ? key.dd[t] * slope[t] : 0;
+      call.wide_w ? write_dw(call, tokens.at(t, channel), dw) : put(w, dw);
+    }
+  }
+
+  template <class T>
+  DEVICE void store(const Accumulator& r, const Accumulator& k, const Accumulator& a, const Accumulator& b) {
+    keys.r[warp_index()].store_transposed(pack<T>(r));
+    keys.k[warp_index()].store_transposed(pack<T>(k));
+    keys.a[warp_index()].store_transposed(pack<T>(a));
+    keys.b[warp_index()].store_transposed(pack<T>(b));
+  }
+};
+
+template <int WIDTH>
+DEVICE void drain_key_gradients(const Call& call, const Tokens& tokens, KeyTiles<WIDTH>& keys, Tile<WIDTH>& w,
+                                int first_channel) {
+  keys.r.drain(call.dr + first_channel, tokens);
+  keys.k.drain(call.dk + first_channel, tokens);
+  keys.a.drain(call.da + first_channel, tokens);
+  keys.b.drain(call.db + first_channel, tokens);
+  if (!call.wide_w) w.drain(call.dw + first_channel, tokens);
+}

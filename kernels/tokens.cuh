@@ -1,0 +1,155 @@
+// Which tokens and states a block works on. Packing, masks, direction, slots and segments end here: the algorithms
+// see only chunks of tokens, in the order in which the recurrence takes them.
+#pragma once
+#include "call.cuh"
+
+DEVICE i64 read_index(const void* indices, bool wide, int i) {
+  return wide ? static_cast<const i64*>(indices)[i] : static_cast<const int*>(indices)[i];
+}
+
+// A sequence's place among all B T tokens.
+struct Span {
+  i64 begin;
+  int length;
+};
+
+// In a packed batch, the tokens past the last offset count as one more sequence. Offsets are clamped, not trusted.
+DEVICE Span sequence_span(const Call& call, int sequence) {
+  if (!call.offsets) return {i64(sequence) * call.length, call.length};
+  auto offset = [&](int i) {
+    i64 given = i > call.sequences ? call.length : read_index(call.offsets, call.offsets_wide, i);
+    return given < 0 ? 0 : given > call.length ? call.length : int(given);
+  };
+  int begin = offset(sequence);
+  return {begin, max(offset(sequence + 1) - begin, 0)};
+}
+
+DEVICE int count_parts(const Call& call, int length) {
+  return length > call.longest_unsplit ? ceil_div(length, call.segment_length) : 1;
+}
+
+// Up to 32 consecutive tokens of one head.
+struct Tokens {
+  i64 origin;
+  int stride;
+  int count;     // those within the sequence, which must be written
+  u32 unmasked;  // one bit for each of those that takes part
+
+  DEVICE i64 at(int token, int channel) const { return origin + i64(token) * stride + channel; }
+
+  DEVICE bool live(int token) const { return unmasked >> token & 1; }
+};
+
+// A block's work: one head of one sequence, or of one segment of it.
+struct Piece {
+  int job, sequence, head;
+  int slice;  // which of the blocks that share the head
+  int part, parts;
+  int length;
+  i64 slot;         // of its state; negative if there is none to run from
+  i64 first_token;  // among all B T, the one that the recurrence takes first
+  i64 position;     // counts tokens in the recurrence's order; no two pieces' ranges overlap
+
+  DEVICE bool split() const { return parts > 1; }
+
+  DEVICE bool opens() const { return part == 0; }
+
+  DEVICE bool closes() const { return part == parts - 1; }
+
+  DEVICE bool runs(const Call& call) const { return slot >= 0 && (!call.slots || slot < call.pool_size); }
+
+  DEVICE i64 token(const Call& call, int t) const { return first_token + (call.reverse ? -t : t); }
+
+  // The whole warp must ask. A chunk outside the piece has no tokens.
+  template <int SIZE>
+  DEVICE Tokens chunk(const Call& call, int index) const {
+    int first = index * SIZE, count = index < 0 ? 0 : max(min(length - first, SIZE), 0);
+    u32 unmasked = (1u << count) - 1;
+    if (call.mask) unmasked = ballot(lane_index() < count && call.mask[token(call, first + lane_index())]);
+    int stride = (call.reverse ? -N : N) * call.heads;
+    return {(first_token * call.heads + head) * N + i64(first) * stride, stride, count, unmasked};
+  }
+
+  // The state before token t, a multiple of CHECKPOINT_TOKENS. None is kept for a sequence's first token, so that short
+  // sequences cost no memory and the position alone makes the index unique.
+  DEVICE bool has_checkpoint(int t) const { return t > 0 || !opens(); }
+
+  template <class T>
+  DEVICE T* checkpoint(const Call& call, int t) const {
+    return static_cast<T*>(call.checkpoints) + (((position + t) / CHECKPOINT_TOKENS - 1) * call.heads + head) * N * N;
+  }
+
+  template <class T>
+  DEVICE T* own_state(const Call& call, T* states) const {
+    return states ? states + (i64(sequence) * call.heads + head) * N * N : nullptr;
+  }
+
+  // Where the sequence starts and ends, going forward or back. Null is zeros to read, and nothing to write.
+  DEVICE const float* sequence_start(const Call& call, bool adjoint) const {
+    if (adjoint) return own_state(call, call.dfinal);
+    return call.state ? call.state + slot * call.state_stride + i64(head) * N * N : nullptr;
+  }
+
+  DEVICE float* sequence_end(const Call& call, bool adjoint) const {
+    if (adjoint) return own_state(call, call.dstate);
+    return call.final == call.state ? const_cast<float*>(sequence_start(call, false)) : own_state(call, call.final);
+  }
+
+  DEVICE float* sequence_summary(const Call& call) const {
+    return call.summary + (i64(sequence) * call.heads + head) * 2 * N * N;
+  }
+
+  DEVICE float* segment(const Call& call, int ahead = 0) const {
+    return call.segments + (i64(job + ahead) * call.heads + head) * 2 * N * N;
+  }
+
+  // The same for this piece alone.
+  DEVICE const float* start(const Call& call, bool adjoint) const {
+    return split() ? segment(call) : sequence_start(call, adjoint);
+  }
+
+  DEVICE float* end(const Call& call, bool adjoint) const {
+    return (adjoint ? opens() : closes()) ? sequence_end(call, adjoint) : nullptr;
+  }
+
+  // The result of a piece that does not run: zero, or NaN if its slot lies past the pool.
+  template <class T>
+  DEVICE void blank(const Call& call, T* array) const {
+    if (!array || slice > 0) return;
+    T value = from_float<T>(slot < 0 ? 0 : as_float(0x7fc00000));
+    ROLLED
+    for (i64 i = thread_index(); i < i64(length) * N; i += THREADS) {
+      array[(token(call, i / N) * call.heads + head) * N + i % N] = value;
+    }
+  }
+
+  DEVICE void blank_key_gradients(const Call& call) const {
+    blank(call, call.dr), blank(call, call.dk), blank(call, call.da), blank(call, call.db);
+    call.wide_w ? blank(call, reinterpret_cast<float*>(call.dw)) : blank(call, call.dw);
+  }
+};
+
+// Blocks are numbered by job, then head, then slice.
+DEVICE Piece locate(const Call& call, int slices) {
+  Piece piece;
+  piece.slice = u32(block_index()) % slices;
+  piece.head = u32(block_index()) / slices % call.heads;
+  piece.job = u32(block_index()) / slices / call.heads;
+  Job job = {piece.job, 0};
+  if (call.schedule) {
+    job = call.schedule[piece.job];
+  } else if (call.segments) {
+    u32 parts = count_parts(call, call.length);
+    job = {int(piece.job / parts), int(piece.job % parts)};
+  }
+  piece.sequence = job.sequence, piece.part = job.part;
+  Span span = job.sequence < 0 ? Span{0, 0} : sequence_span(call, job.sequence);
+  piece.parts = count_parts(call, span.length);
+  int skipped = job.part * call.segment_length;
+  piece.length = piece.split() ? min(span.length - skipped, call.segment_length) : span.length;
+  piece.position = span.begin + skipped;
+  piece.first_token = call.reverse ? span.begin + span.length - 1 - skipped : piece.position;
+  bool real = job.sequence >= 0 && job.sequence < call.sequences;
+  piece.slot = !real ? -1 : call.slots ? read_index(call.slots, call.slots_wide, job.sequence) : job.sequence;
+  return piece;
+}

@@ -1,0 +1,57 @@
+"""One launch, and the bytes of its argument: `struct Call` in kernels/call.cuh."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from itertools import repeat
+from typing import NamedTuple
+
+from ._programs import Program
+
+_TOKENS = ("r", "w", "k", "v", "a", "b", "dy", "y", "dr", "dw", "dk", "dv", "da", "db")
+_ARRAYS = (*_TOKENS, "state", "dfinal", "final", "dstate", "history", "summary", "mask", "offsets", "slots")
+_INTERMEDIATES = ("checkpoints", "u", "x", "segments", "schedule")
+_INTEGERS = ("state_stride", "pool_size", "offsets_wide", "slots_wide")
+_FIELDS = (*_ARRAYS, *_INTERMEDIATES, *_INTEGERS)
+
+
+class Constants(NamedTuple):
+    """The fields that the plan fixes."""
+
+    length: int
+    heads: int
+    sequences: int
+    decay: int
+    wide_w: int
+    reverse: int
+    every: int
+    longest_unsplit: int
+    segment_length: int
+    jobs: int
+    split_jobs: int
+
+
+class Place(NamedTuple):
+    """Where an intermediate array lies: in `saved` or in `workspace`."""
+
+    field: str
+    buffer: str
+    offset: int
+
+
+_LAYOUT = struct.Struct(f"{len(_FIELDS)}q{len(Constants._fields)}i0q")
+
+
+class Launch(NamedTuple):
+    program: Program
+    blocks: int
+    constants: Constants
+    places: tuple[Place, ...]
+
+    def parameters(self, arguments: Mapping[str, int]) -> bytes:
+        fields = dict(arguments)
+        for field, buffer, offset in self.places:
+            if base := arguments.get(buffer):
+                fields[field] = base + offset
+        return _LAYOUT.pack(*map(fields.get, _FIELDS, repeat(0)), *self.constants)

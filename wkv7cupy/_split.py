@@ -1,0 +1,58 @@
+"""When to cut sequences into segments that run in parallel, and how long to make those.
+
+A block takes one head through its tokens in order, so few heads leave most of a GPU idle. Segments
+fill it, at the price of a first pass that summarises them and a chain that joins the summaries.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ._problem import Device, Problem
+from ._programs import Program
+
+CHECKPOINT_TOKENS = 64
+
+_SHORTEST_SEGMENT = 256
+_STATE_TOKENS = 32  # reading and writing a sequence's state costs about as much as this many tokens
+_CHAIN_TOKENS = 32  # and so does one link of the chain, where nothing runs beside it
+
+
+class Split(NamedTuple):
+    longest_unsplit: int
+    segment_length: int
+    jobs: int  # sequences and segments; in a packed batch, as many as there can be
+    split_jobs: int
+
+
+def _ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def unsplit(problem: Problem) -> Split:
+    # The tokens past a packed batch's last offset are one more job.
+    return Split(problem.length, CHECKPOINT_TOKENS, problem.sequences + problem.packed, 0)
+
+
+def choose_split(problem: Problem, device: Device, program: Program, summarizes: bool) -> Split:
+    """`program` is the pass that the segments are to keep busy."""
+    blocks_a_job = problem.heads * program.slices
+    if not blocks_a_job * problem.sequences * problem.length:
+        return unsplit(problem)
+    parallel_jobs = max(device.multiprocessors * program.resident_blocks // blocks_a_job, 1)
+    if problem.packed:
+        even_share = _ceil_div(problem.length + _STATE_TOKENS * problem.sequences, parallel_jobs)
+    else:
+        even_share = _ceil_div(problem.length, max(parallel_jobs // problem.sequences, 1))
+    # Shorter segments than this would lose more in the chain than they gain.
+    shortest = max(int((problem.length * _CHAIN_TOKENS / 2) ** 0.5), _SHORTEST_SEGMENT)
+    segment = _ceil_div(max(even_share, shortest), CHECKPOINT_TOKENS) * CHECKPOINT_TOKENS
+    # Segments pay once they more than make up for the second pass, in which blocks also share their multiprocessors.
+    longest = segment if summarizes else segment * (2 + program.resident_blocks // 2)
+    if problem.length <= longest:
+        return unsplit(problem)
+    if not problem.packed:
+        jobs = problem.sequences * _ceil_div(problem.length, segment)
+        return Split(longest, segment, jobs, jobs)
+    whole_segments = problem.length // segment
+    return Split(longest, segment, problem.sequences + 1 + whole_segments, whole_segments + problem.length // longest)
