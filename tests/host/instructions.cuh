@@ -2,12 +2,12 @@
 // It includes no header, because NVRTC has none to offer either.
 
 #define DEVICE inline
-#define RARE inline
 #define KERNEL(threads, resident_blocks) \
   constexpr int LAUNCH_BOUND = threads;  \
   extern "C" void
 #define UNROLL
 #define ROLLED
+#define UNROLL_BY(count)
 
 using u8 = unsigned char;
 using u16 = unsigned short;
