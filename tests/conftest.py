@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+# JAX reads these once. The tests share a GPU with CuPy and PyTorch, and shard over several CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import wkv7cupy
+
+        # Only a missing device skips: kernels that do not compile on one must fail.
+        if (found := wkv7cupy.info()).device_name is None:
+            pytest.skip(f"needs a GPU: {found.problem}")

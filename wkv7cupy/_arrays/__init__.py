@@ -1,0 +1,36 @@
+"""One front end for each kind of array. Each module's `KIND` is a `kind.Kind`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._checks import type_name
+from . import dlpack
+from .kind import Kind
+from .numpy import KIND as NUMPY
+
+
+def kind_of(name: str, x: Any) -> Kind:
+    """Return the front end for `x`. Whoever holds a library's array has imported that library, so we need not."""
+    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+        import wkv7cupy._arrays.torch as torch_arrays
+
+        return torch_arrays.KIND
+    if isinstance(x, np.ndarray):
+        return NUMPY
+    if "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array):
+        import wkv7cupy._arrays.jax as jax_arrays
+
+        return jax_arrays.KIND
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(
+            f"{name} is a {type_name(x)}, but must be a NumPy, CuPy, PyTorch or JAX array, or have __dlpack__"
+        )
+    if not dlpack.is_on_gpu(x):
+        return NUMPY
+    import wkv7cupy._arrays.cupy as cupy_arrays
+
+    return cupy_arrays.KIND

@@ -1,0 +1,64 @@
+"""NumPy arrays, and host arrays that DLPack can view as such."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
+import numpy as np
+
+from .._checks import CPU, Description
+from . import dlpack
+from .kind import EagerKind
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype) -> str:
+    """NumPy builds `dtype.name` anew in Python each time, which costs microseconds."""
+    return dtype.name
+
+
+class NumPy(EagerKind):
+    name = "NumPy"
+    array_type = np.ndarray
+
+    def adopt(self, *arguments: Any) -> Sequence[Any]:
+        return [dlpack.to_numpy(x) if dlpack.is_foreign(x) and not dlpack.is_on_gpu(x) else x for x in arguments]
+
+    def describe(self, x: np.ndarray) -> Description:
+        return x.shape, dtype_name(x.dtype), CPU
+
+    def dense(self, x: np.ndarray, dtype: str, alignment: int = 1) -> np.ndarray:
+        x = np.ascontiguousarray(x, dtype)
+        return x.copy() if self.address(x) % alignment else x
+
+    def total(self, x: np.ndarray, dtype: str) -> np.ndarray:
+        return x.sum(0, np.float64).astype(dtype)
+
+    def to_numpy(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def from_numpy(self, values: np.ndarray, like: np.ndarray) -> np.ndarray:
+        return values
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: np.ndarray) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def address(self, x: np.ndarray) -> int:
+        return x.ctypes.data
+
+    def strides(self, x: np.ndarray) -> tuple[int, ...]:
+        return tuple(stride // x.itemsize for stride in x.strides)
+
+    def stream(self, device: int) -> int:
+        return 0
+
+    def advance(self, tokens: Sequence[np.ndarray], pool: np.ndarray, *options: Any) -> np.ndarray:  # type: ignore[override]
+        if isinstance(pool, np.ndarray) and not pool.flags.writeable:
+            raise ValueError("state is read-only, but advance updates it in place")
+        return super().advance(tokens, pool, *options)
+
+
+KIND = NumPy()

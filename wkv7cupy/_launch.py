@@ -1,0 +1,159 @@
+"""Compiles programs with CuPy and launches them, on any GPU and stream, from any thread.
+
+A call on a GPU needs only `properties`, `is_capturing` and `enqueue`. A thread's current device is left as it was, and
+no device is touched but the one named.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from . import _runtime
+from ._problem import Device
+
+if TYPE_CHECKING:
+    from ._plan import Launch
+    from ._programs import Program
+
+_DEFAULT_SHARED_BYTES = 48 * 1024
+_PATIENCE_SECONDS = 1.0
+
+_kernels: dict[tuple[Program, int], Any] = {}
+_loading = threading.Lock()
+
+
+class _Stream(NamedTuple):
+    """All that a launch reads of a stream. CuPy 13 and 14 share no class for one that they did not create."""
+
+    ptr: int
+
+
+@functools.cache
+def properties(device: int) -> Device:
+    _runtime.device_count()
+    found = _runtime.cupy().cuda.runtime.getDeviceProperties(device)
+    return Device(10 * found["major"] + found["minor"], found["multiProcessorCount"])
+
+
+def is_capturing(device: int, stream: int) -> bool:
+    if not stream:
+        return False  # the default stream cannot be captured, and even asking would spoil another stream's capture
+    with current(device):
+        return _runtime.cupy().cuda.runtime.streamIsCapturing(stream)
+
+
+def enqueue(launches: Sequence[Launch], arguments: Mapping[str, int], device: int, stream: int) -> None:
+    """Launch in order, first compiling whatever has not been."""
+    if _runtime.cupy().cuda.driver.ctxGetCurrent() != _context(device):
+        with current(device):
+            return enqueue(launches, arguments, device, stream)
+    try:
+        kernels = [_kernels[launch.program, device] for launch in launches]
+    except KeyError:
+        kernels = []
+    if len(kernels) < len(launches):
+        kernels = load_at_first_use([launch.program for launch in launches], device)
+    queue = _Stream(stream)
+    for launch, kernel in zip(launches, kernels):
+        program, parameters = launch.program, launch.parameters(arguments)
+        struct = np.frombuffer(parameters, _opaque(len(parameters)))
+        kernel((launch.blocks,), (program.threads,), (struct,), shared_mem=program.shared_bytes, stream=queue)
+
+
+@contextmanager
+def current(device: int) -> Iterator[None]:
+    """Make a GPU current. Going back with cudaSetDevice would create a context on a device that may be another's."""
+    context, driver = _context(device), _runtime.cupy().cuda.driver
+    previous = driver.ctxGetCurrent()
+    driver.ctxSetCurrent(context)
+    try:
+        yield
+    finally:
+        driver.ctxSetCurrent(previous)
+
+
+def load(programs: Iterable[Program], device: int) -> None:
+    """Compile these programs for a GPU in parallel, or take them from CuPy's disk cache."""
+    with _loading:
+        missing = [program for program in dict.fromkeys(programs) if (program, device) not in _kernels]
+        if missing:
+            _runtime.check_compiler(properties(device).capability)
+            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as workers:
+                for program, kernel in zip(missing, workers.map(functools.partial(_compile, device), missing)):
+                    _kernels[program, device] = kernel
+
+
+def load_at_first_use(programs: Sequence[Program], device: int) -> list[Any]:
+    """Load and return the kernels for a caller who did not ask to wait, and say why if that takes long."""
+    notice = threading.Timer(_PATIENCE_SECONDS, _explain_the_wait)
+    notice.start()
+    try:
+        load(programs, device)
+    finally:
+        notice.cancel()
+    return [_kernels[program, device] for program in programs]
+
+
+def translation_unit(program: Program) -> tuple[str, tuple[str, ...]]:
+    """Return the source and options that CuPy gets.
+
+    The macros go in the source, because for each new set of options CuPy runs NVRTC once even if its cache is warm.
+    """
+    macros = "".join(f"#define {name} {value}\n" for name, value in program.defines)
+    return macros + program.source(), tuple(option for option in program.options if not option.startswith("-D"))
+
+
+def _compile(device: int, program: Program) -> Any:
+    cupy = _runtime.cupy()
+    code, options = translation_unit(program)
+    try:
+        cupy.cuda.runtime.setDevice(device)  # for this worker thread only
+        kernel = cupy.RawModule(code=code, options=options).get_function(program.name)
+        if program.shared_bytes > _DEFAULT_SHARED_BYTES:
+            kernel.max_dynamic_shared_size_bytes = program.shared_bytes
+            kernel.preferred_shared_memory_carveout = 100
+    except Exception as error:
+        major, minor = _runtime.nvrtc_version()
+        raise RuntimeError(
+            f"The kernel {program.name} did not compile and load for sm_{properties(device).capability} with NVRTC "
+            f"{major}.{minor}. {type(error).__name__}: {error}"
+        ) from error
+    return kernel
+
+
+@functools.cache
+def _context(device: int) -> int:
+    """Return a GPU's primary context, found on another thread so that this one's current device stays."""
+    _runtime.device_count()
+    cuda = _runtime.cupy().cuda
+
+    def find() -> int:
+        cuda.runtime.setDevice(device)
+        cuda.runtime.memGetInfo()  # before CUDA 12, choosing a device does not create its context
+        return cuda.driver.ctxGetCurrent()
+
+    with ThreadPoolExecutor(1) as worker:
+        return worker.submit(find).result()
+
+
+@functools.cache
+def _opaque(size: int) -> np.dtype:
+    """CuPy passes a NumPy array of one element by value."""
+    return np.dtype((np.void, size))
+
+
+@functools.cache  # once in a process
+def _explain_the_wait() -> None:
+    logging.getLogger("wkv7cupy").warning(
+        "wkv7cupy is compiling kernels for a head size or dtype at its first use. This takes a few seconds and is "
+        "cached on disk. wkv7cupy.precompile(head_size, dtype) does it ahead of time."
+    )

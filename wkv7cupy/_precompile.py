@@ -1,0 +1,48 @@
+"""Compiling ahead of the first call: on request, and at import."""
+
+from __future__ import annotations
+
+import os
+from numbers import Integral
+from typing import Any
+
+from . import _launch, _programs, _runtime
+from ._checks import MAX_HEAD_SIZE
+from ._copy import PROGRAM as COPY
+from ._problem import ELEMENT_TYPES, TILE_CAPABILITY
+
+failure_at_import: str | None = None
+
+
+def precompile(head_size: int, dtype: Any) -> None:
+    """Compile for the current GPU every kernel that a call with this head size and dtype can launch.
+
+    `dtype` is "float32", "bfloat16" or "float16", or any library's dtype of that name.
+    """
+    if not isinstance(head_size, Integral):
+        raise TypeError(f"head_size is {head_size!r}, but must be an integer")
+    if not 1 <= int(head_size) <= MAX_HEAD_SIZE:
+        raise ValueError(f"head_size is {head_size}, but must be from 1 to {MAX_HEAD_SIZE}")
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in ELEMENT_TYPES:
+        raise ValueError(f"dtype is {dtype!r}, but must be 'float32', 'bfloat16' or 'float16'")
+    _load(int(head_size), [name], _runtime.current_device())
+
+
+def precompile_at_import() -> None:
+    global failure_at_import
+    if os.environ.get("WKV7CUPY_LAZY") == "1":
+        return
+    try:
+        rank = os.environ.get("LOCAL_RANK", "")
+        device = int(rank) if rank.isdecimal() and int(rank) < _runtime.device_count() else _runtime.current_device()
+        tiles = _launch.properties(device).capability >= TILE_CAPABILITY
+        _load(64, ["bfloat16", "float32"] if tiles else ["float32"], device)
+    except Exception as error:  # Import never raises. `info` reports this, and a GPU call meets it again.
+        failure_at_import = str(error)
+
+
+def _load(size: int, dtypes: list[str], device: int) -> None:
+    capability = _launch.properties(device).capability
+    _launch.load([COPY], device)  # alone, so that the threads after it share CuPy's one-off set-up, not repeat it
+    _launch.load([program for dtype in dtypes for program in _programs.programs(size, dtype, capability)], device)

@@ -1,0 +1,100 @@
+"""Finds CuPy, the driver and NVRTC, or says what is missing and how to mend it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+_OLDEST_GPU = {13: 75, 12: 50, 11: 37}  # by CUDA version
+
+
+def _install(major: int) -> str:
+    return f'pip install ".[cuda{major}]"'
+
+
+@functools.cache
+def cupy() -> Any:
+    try:
+        import cupy
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            raise RuntimeError(
+                f"CuPy is not installed. In wkv7cupy's source folder, run {_install(13)} "
+                "(cuda12 or cuda11 if nvidia-smi shows an older CUDA version)."
+            ) from None
+        advice = "Point CUPY_CACHE_DIR at a folder that you can write to."
+        if not isinstance(error, OSError):
+            advice = f"Uninstall every cupy package, then in wkv7cupy's source folder run {_install(13)} (or cuda12)."
+        raise RuntimeError(f"CuPy failed to import. {advice} {type(error).__name__}: {error}") from error
+    return cupy
+
+
+def _cuda_major() -> int:
+    """The CUDA version that this CuPy was built for."""
+    return cupy().cuda.driver.get_build_version() // 1000
+
+
+@functools.cache
+def device_count() -> int:
+    """Return the number of visible GPUs, which is never 0."""
+    runtime = cupy().cuda.runtime
+    try:
+        return runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        driver = runtime.driverGetVersion() // 1000
+        if driver == 0:
+            advice = "No NVIDIA driver was found. Install one so that nvidia-smi runs (in Docker, pass --gpus all)."
+        elif driver < _cuda_major():
+            advice = (
+                f"The driver supports CUDA {driver}, but CuPy was built for CUDA {_cuda_major()}. Update the driver, "
+                f"or run pip uninstall cupy-cuda{_cuda_major()}x and, in wkv7cupy's source folder, {_install(driver)}."
+            )
+        else:
+            advice = (
+                "The driver offers no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES. If this process was forked "
+                "after importing wkv7cupy, set WKV7CUPY_LAZY=1."
+            )
+        raise RuntimeError(f"{advice} ({error})") from None
+
+
+def current_device() -> int:
+    device_count()
+    return cupy().cuda.runtime.getDevice()
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, int]:
+    """Load NVRTC and return its version."""
+    major = _cuda_major()
+    try:
+        _load_packaged_nvrtc(major)
+        return cupy().cuda.nvrtc.getVersion()
+    except Exception as error:
+        raise RuntimeError(
+            f"NVRTC, which compiles the kernels, did not load. In wkv7cupy's source folder, run {_install(major)}. "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def _load_packaged_nvrtc(major: int) -> None:
+    """Load pip's NVRTC by its full path. CuPy 13 would not find it, and CuPy 14 might prefer another version's."""
+    package = importlib.util.find_spec("nvidia")
+    for folder in (package and package.submodule_search_locations) or ():
+        for name in ("libnvrtc-builtins", "libnvrtc"):
+            for library in Path(folder).glob(f"*/lib/{name}.so.{major}*"):
+                ctypes.CDLL(str(library))
+
+
+def check_compiler(capability: int) -> None:
+    """Raise unless NVRTC loads and can compile for this GPU."""
+    major, minor = nvrtc_version()
+    if capability < _OLDEST_GPU.get(major, 0):
+        wanted = 12 if capability >= _OLDEST_GPU[12] else 11
+        raise RuntimeError(
+            f"NVRTC {major}.{minor} compiles for sm_{_OLDEST_GPU[major]} and up, but this GPU is sm_{capability}. "
+            f"Uninstall CUDA {major}'s CuPy and NVRTC, which even an older CuPy loads if it finds it, then in "
+            f"wkv7cupy's source folder run {_install(wanted)}."
+        )
