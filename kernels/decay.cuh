@@ -38,25 +38,25 @@ struct LogDecays {
 template <int COUNT>
 DEVICE LogDecays<COUNT> fast_log_decays(DecayForm form, const float (&w)[COUNT]) {
   LogDecays<COUNT> out;
-  auto each = [&](auto convert) {
-    UNROLL
-    for (int i = 0; i < COUNT; i++) convert(w[i], out.log2_d[i], out.slope[i]);
-  };
   if (form == DecayForm::loglog) {
-    each([](float w, float& log2_d, float& slope) {
-      slope = -fast_exp2(w * LOG2_E);
-      log2_d = slope * LOG2_E;
-    });
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+      out.slope[i] = -fast_exp2(w[i] * LOG2_E);
+      out.log2_d[i] = out.slope[i] * LOG2_E;
+    }
   } else if (form == DecayForm::logit) {
-    each([](float w, float& log2_d, float& slope) {
-      float odds = fast_exp2(-w * LOG2_E), sigmoid = fast_reciprocal(1 + odds);
-      log2_d = -LOGIT_SCALE * LOG2_E * sigmoid;
-      slope = LN_2 * log2_d * fminf(odds * sigmoid, 1);  // fminf drops the NaN of infinite odds
-    });
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+      float odds = fast_exp2(-w[i] * LOG2_E), sigmoid = fast_reciprocal(1 + odds);
+      out.log2_d[i] = -LOGIT_SCALE * LOG2_E * sigmoid;
+      out.slope[i] = LN_2 * out.log2_d[i] * fminf(odds * sigmoid, 1);  // fminf drops the NaN of infinite odds
+    }
   } else if (form == DecayForm::log) {
-    each([](float w, float& log2_d, float& slope) { log2_d = w * LOG2_E, slope = 1; });
+    UNROLL
+    for (int i = 0; i < COUNT; i++) out.log2_d[i] = w[i] * LOG2_E, out.slope[i] = 1;
   } else {
-    each([](float w, float& log2_d, float& slope) { log2_d = fast_log2(w), slope = fast_reciprocal(w); });
+    UNROLL
+    for (int i = 0; i < COUNT; i++) out.log2_d[i] = fast_log2(w[i]), out.slope[i] = fast_reciprocal(w[i]);
   }
   return out;
 }

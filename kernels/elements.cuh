@@ -36,11 +36,6 @@ DEVICE f16 from_float<f16>(float x) {
   return {float_to_f16(x)};
 }
 
-template <class T>
-DEVICE void assign(T& target, float x) {
-  target = from_float<T>(x);
-}
-
 // Neighbours in memory that move in one instruction.
 template <class T, int COUNT>
 struct alignas(sizeof(T) * COUNT) Vector {

@@ -109,6 +109,14 @@ DEVICE void project_chunk(const Slab& S, const Slab& dS, Shared& chunk) {
   if (member_index() == 0) own_lines(chunk.overlap) = overlap;
 }
 
+template <class T>
+DEVICE void write(T* channel, const Tokens& tokens, const float (&gradient)[CHUNK]) {
+  UNROLL
+  for (int t = 0; t < CHUNK; t++) {
+    if (t < tokens.count) channel[tokens.at(t, 0)] = from_float<T>(tokens.live(t) ? gradient[t] : 0);
+  }
+}
+
 // The first half of the block finishes dr, da and dw, and the second db and dk.
 DEVICE void finish(const Call& call, const Tokens& tokens, Shared& chunk, int first_key) {
   int column = thread_index() % (THREADS / 2), channel = first_key + column;
@@ -124,24 +132,18 @@ DEVICE void finish(const Call& call, const Tokens& tokens, Shared& chunk, int fi
     }
   };
   auto products = [&](int t, int s) { return chunk.products[t][s]; };
-  auto write = [&](auto* array, const float (&gradient)[CHUNK]) {
-    UNROLL
-    for (int t = 0; t < CHUNK; t++) {
-      if (t < tokens.count) assign(array[tokens.at(t, channel)], tokens.live(t) ? gradient[t] : 0);
-    }
-  };
 
   if (thread_index() < THREADS / 2) {
     load();
     key.step_state(chunk.overlap[column], products);
     UNROLL
     for (int t = 0; t < CHUNK; t++) key.dd[t] *= chunk.slope[t][column];
-    write(call.dr, key.dr), write(call.da, key.da);
-    call.wide_w ? write(reinterpret_cast<float*>(call.dw), key.dd) : write(call.dw, key.dd);
+    write(call.dr + channel, tokens, key.dr), write(call.da + channel, tokens, key.da);
+    call.wide_w ? write(reinterpret_cast<float*>(call.dw) + channel, tokens, key.dd) : write(call.dw + channel, tokens, key.dd);
   } else {
     load();
     key.step_gradient(products);
-    write(call.db, key.db), write(call.dk, key.dk);
+    write(call.db + channel, tokens, key.db), write(call.dk + channel, tokens, key.dk);
   }
 }
 

@@ -82,7 +82,7 @@ struct Backward {
     UNROLL
     for (int i = 0; i < SLOTS; i++) {
       Slot& slot = memory.slots[i];
-      Fragment V = slot.v[warp_index()].transposed();
+      Fragment V = slot.v[warp_index()].transposed().load();
       Step step = read_state<false>(S, V, slot.keys, slot.matrices);
       kept.S[i] = step.snapshot, kept.U[i] = step.solved;
       if (i < SLOTS - 1) update_state(S, V, step.solved, slot.keys, memory.strong[i]);
@@ -100,13 +100,13 @@ struct Backward {
     // Registers cannot be indexed at run time.
     UNROLL
     for (int known = 0; known < SLOTS; known++) {
-      if (known == i) hand_over(memory.S, kept.S[known]), memory.u[warp].store_transposed(kept.U[known]);
+      if (known == i) hand_over(memory.S, kept.S[known]), memory.u[warp].transposed().store(kept.U[known]);
     }
     Slot& slot = memory.slots[i];
-    Step step = adjoint_step<true>(dS, slot.dy[warp].transposed(), slot.keys, slot.matrices, memory.strong[i]);
+    Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices, memory.strong[i]);
     hand_over(memory.G, step.snapshot);
-    memory.x[warp].store_transposed(step.solved);
-    memory.dv[warp].store_transposed(pack<Element>(step.output));
+    memory.x[warp].transposed().store(step.solved);
+    memory.dv[warp].transposed().store(pack<Element>(step.output));
   }
 
   DEVICE void step_keys(const Tokens& tokens, int i) const {
@@ -117,7 +117,7 @@ struct Backward {
     KeyGradients<N> gradients = {call, tokens, slot.keys, slot.w, 16 * warp};
     UNROLL
     for (int j = 0; j < WARPS; j++) {
-      gradients.add_state_terms(memory.S[j][warp].transposed(), memory.G[j][warp].transposed(), values, j);
+      gradients.add_state_terms(memory.S[j][warp].transposed().load(), memory.G[j][warp].transposed().load(), values, j);
     }
     ChunkDecays decays(call, tokens, slot.w[warp], 16 * warp);
     sync_block();

@@ -23,7 +23,7 @@ struct ChunkDecays {
       int t = column_of(e);
       return tokens.live(t) ? reinterpret_cast<const float*>(call.w)[tokens.at(t, first_channel + row_of(e))] : 0;
     };
-    Accumulator w = call.wide_w ? entrywise(read_wide) : unpack<Element>(fetched_w.transposed());
+    Accumulator w = call.wide_w ? entrywise(read_wide) : unpack<Element>(fetched_w.transposed().load());
     LogDecays<8> decays = fast_log_decays(call.decay, w.x);
     slope = entrywise([&](int e) { return decays.slope[e]; });
     log2_d = pack<f16>(entrywise([&](int e) { return decays.log2_d[e]; }));

@@ -22,13 +22,13 @@ struct ValueTiles {
 struct MatrixGradients {
   Square squares[4];
 
-  DEVICE auto ab() { return squares[0].block(); }
+  DEVICE Square::View ab() { return squares[0].block(); }
 
-  DEVICE auto ak() { return squares[1].block(); }
+  DEVICE Square::View ak() { return squares[1].block(); }
 
-  DEVICE auto rb() { return squares[2].block(); }
+  DEVICE Square::View rb() { return squares[2].block(); }
 
-  DEVICE auto rk() { return squares[3].block(); }
+  DEVICE Square::View rk() { return squares[3].block(); }
 
   // The warps share the four.
   DEVICE void compute(const ValueTiles& values) {
@@ -38,7 +38,7 @@ struct MatrixGradients {
       Tile<N>&left = i < 2 ? values.x : values.dy, &right = i % 2 ? values.v : values.u;
       Accumulator sum = {};
       UNROLL
-      for (int j = 0; j < N / 16; j++) add_product(sum, left[j].load(), right[j].load());
+      for (int j = 0; j < N / 16; j++) add_product(sum, left[j].load(), right[j]);
       squares[i].block().store(pack(entrywise([&](int e) { return column_of(e) + (i < 2) <= row_of(e) ? sum.x[e] : 0; })));
     }
   }
@@ -51,7 +51,7 @@ struct KeyOperands {
 
 template <int WIDTH>
 DEVICE KeyOperands load_operands(KeyTiles<WIDTH>& keys, int block) {
-  return {keys.r[block].transposed(), keys.k[block].transposed(), keys.a[block].transposed(), keys.b[block].transposed()};
+  return {keys.r[block].transposed().load(), keys.k[block].transposed().load(), keys.a[block].transposed().load(), keys.b[block].transposed().load()};
 }
 
 // Σ_(s<t) along each row. Two bf16 terms keep enough bits for the cancellation that follows.
@@ -74,10 +74,10 @@ struct KeyGradients {
 
   // Adds the terms in S and G for value block j. Both come as [key, value].
   DEVICE void add_state_terms(const Fragment& S, const Fragment& G, const ValueTiles& values, int j) {
-    add_product(dR, S, values.dy[j].load());
-    add_product(dA, S, values.x[j].load());
-    add_product(dB, G, values.u[j].load());
-    add_product(dK, G, values.v[j].load());
+    add_product(dR, S, values.dy[j]);
+    add_product(dA, S, values.x[j]);
+    add_product(dB, G, values.u[j]);
+    add_product(dK, G, values.v[j]);
     add_product(GS, G, S);
   }
 
@@ -85,12 +85,12 @@ struct KeyGradients {
                           MatrixGradients& dM) {
     Accumulator R = unpack(operands.R), A = unpack(operands.A);
     Accumulator across = row_sums(diagonal(GS) + dR * R + dA * A);
-    add_product(dA, operands.B, dM.ab().load());
-    add_product(dR, operands.B, dM.rb().load());
+    add_product(dA, operands.B, dM.ab());
+    add_product(dR, operands.B, dM.rb());
     add_product(dB, operands.A, dM.ab().transposed());
     add_product(dK, operands.A, dM.ak().transposed());
-    add_product(dA, operands.K, dM.ak().load());
-    add_product(dR, operands.K, dM.rk().load());
+    add_product(dA, operands.K, dM.ak());
+    add_product(dR, operands.K, dM.rk());
     add_product(dB, operands.R, dM.rb().transposed());
     add_product(dK, operands.R, dM.rk().transposed());
     Accumulator e = dA * A + dR * R - dB * unpack(operands.B) - dK * unpack(operands.K);
@@ -98,7 +98,7 @@ struct KeyGradients {
 
     sync_warp();
     store<Element>(dR * P.through, dK * P.inverse, dA * P.before, dB * P.inverse);
-    if (!call.wide_w) return w[warp_index()].store_transposed(pack<Element>(dw));
+    if (!call.wide_w) return w[warp_index()].transposed().store(pack<Element>(dw));
     UNROLL
     for (int i = 0; i < 8; i++) {
       int t = column_of(i);
@@ -129,7 +129,7 @@ struct KeyGradients {
       key.dr[t] = held(keys.r), key.dk[t] = held(keys.k), key.da[t] = held(keys.a), key.db[t] = held(keys.b);
     }
     auto products = [&](int t, int s) {
-      auto entry = [&](auto m) { return to_float(bf16{m(t, s)}); };
+      auto entry = [&](Square::View m) { return to_float(bf16{m.stored(t, s)}); };
       return TokenProducts{entry(dM.ab()), entry(dM.ak()), entry(dM.rb()), entry(dM.rk())};
     };
     key.step_state(own < 8 ? upper : lower, products);
@@ -145,10 +145,10 @@ struct KeyGradients {
 
   template <class T>
   DEVICE void store(const Accumulator& r, const Accumulator& k, const Accumulator& a, const Accumulator& b) {
-    keys.r[warp_index()].store_transposed(pack<T>(r));
-    keys.k[warp_index()].store_transposed(pack<T>(k));
-    keys.a[warp_index()].store_transposed(pack<T>(a));
-    keys.b[warp_index()].store_transposed(pack<T>(b));
+    keys.r[warp_index()].transposed().store(pack<T>(r));
+    keys.k[warp_index()].transposed().store(pack<T>(k));
+    keys.a[warp_index()].transposed().store(pack<T>(a));
+    keys.b[warp_index()].transposed().store(pack<T>(b));
   }
 };
 

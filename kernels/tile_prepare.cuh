@@ -29,7 +29,7 @@ DEVICE void invert(Matrices& m) {
     }
   }
   Accumulator half = entrywise([&](int i) { return lane_index() < CHUNK ? column[i] : column[8 + i]; });
-  *reinterpret_cast<Fragment*>(m.W_transposed.block().lane_row()) = pack(half);
+  *reinterpret_cast<Fragment*>(m.W_transposed.block().lane_run(true)) = pack(half);
   sync_warp();
 }
 
@@ -46,8 +46,8 @@ DEVICE void prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& 
   invert(m);
   UNROLL
   for (int t = 0; t < CHUNK; t++) {
-    (follows_b ? m.rb : m.rk).block()(t, own) = from_float<bf16>(columns.with_r[t]).bits;
-    if (!follows_b) m.ak.block()(t, own) = from_float<bf16>(columns.with_a[t]).bits;
+    (follows_b ? m.rb : m.rk).block().stored(t, own) = from_float<bf16>(columns.with_r[t]).bits;
+    if (!follows_b) m.ak.block().stored(t, own) = from_float<bf16>(columns.with_a[t]).bits;
   }
 }
 

@@ -24,16 +24,16 @@ struct Step {
 template <bool OUTPUT>
 DEVICE Step read_state(const StateRows& S, const Fragment& V, KeyTiles<N>& keys, Matrices& m) {
   Step step;
-  Accumulator unsolved = product(V, m.ak.block().load());
-  if (OUTPUT) step.output = product(V, m.rk.block().load());
+  Accumulator unsolved = product(V, m.ak.block());
+  if (OUTPUT) step.output = product(V, m.rk.block());
   UNROLL
   for (int j = 0; j < S.BLOCKS; j++) {
     step.snapshot.block[j] = pack(S.block[j]);
-    add_product(unsolved, step.snapshot.block[j], keys.a[j].load());
-    if (OUTPUT) add_product(step.output, step.snapshot.block[j], keys.r[j].load());
+    add_product(unsolved, step.snapshot.block[j], keys.a[j]);
+    if (OUTPUT) add_product(step.output, step.snapshot.block[j], keys.r[j]);
   }
   step.solved = pack(product(pack(unsolved), m.W_transposed.block().transposed()));
-  if (OUTPUT) add_product(step.output, step.solved, m.rb.block().load());
+  if (OUTPUT) add_product(step.output, step.solved, m.rb.block());
   return step;
 }
 
@@ -63,10 +63,10 @@ DEVICE Step adjoint_step(StateRows& dS, const Fragment& dY, KeyTiles<N>& keys, M
   UNROLL
   for (int j = 0; j < dS.BLOCKS; j++) {
     step.snapshot.block[j] = pack(dS.block[j]);
-    add_product(unsolved, step.snapshot.block[j], keys.b[j].load());
-    if (OUTPUT) add_product(step.output, step.snapshot.block[j], keys.k[j].load());
+    add_product(unsolved, step.snapshot.block[j], keys.b[j]);
+    if (OUTPUT) add_product(step.output, step.snapshot.block[j], keys.k[j]);
   }
-  step.solved = pack(product(pack(unsolved), m.W_transposed.block().load()));
+  step.solved = pack(product(pack(unsolved), m.W_transposed.block()));
   if (OUTPUT) add_product(step.output, step.solved, m.ak.block().transposed());
 
   if (strong) dS.scale_columns(keys.P);

@@ -74,17 +74,17 @@ struct Sweep {
   DEVICE void advance(StateRows& S, int index, int step) const {
     Slot& slot = memory.slots[index];
     auto own_values = slot.values[warp_index() % slot.values.BLOCKS];
-    Fragment input = SUMMARY && top >= N ? Fragment{} : own_values.transposed();
+    Fragment input = SUMMARY && top >= N ? Fragment{} : own_values.transposed().load();
     keep_checkpoint(S, step * CHUNK);
     Step result = ADJOINT ? adjoint_step<!SUMMARY>(S, input, slot.keys, slot.matrices, memory.strong[index])
                           : forward_step<!SUMMARY>(S, input, slot.keys, slot.matrices, memory.strong[index]);
     if (SUMMARY) return sync_block();
 
     sync_warp();
-    own_values.store_transposed(pack<Element>(result.output));
+    own_values.transposed().store(pack<Element>(result.output));
 #if HEAD_SIZE > 64
     Tile<VALUES>& solved = memory.solved[step % 2];
-    solved[warp_index()].store_transposed(result.solved);
+    solved[warp_index()].transposed().store(result.solved);
 #endif
     sync_block();
     Tokens tokens = tokens_of(step);

@@ -125,48 +125,47 @@ DEVICE Fragment ones_before() {
   return pack<T>(strictly_lower(entrywise([](int) { return 1.f; })));
 }
 
-// A 16x16 matrix in shared memory, whose rows are 16-byte aligned runs of eight.
-template <int ROW_PITCH, int HALF_PITCH>
+// A view of a 16x16 matrix in shared memory, whose rows are 16-byte aligned runs of eight.
+template <int ROW_PITCH, int HALF_PITCH, bool TRANSPOSED = false>
 struct Block {
   u16* first;
 
-  DEVICE u16& operator()(int row, int column) const {
-    return first[row * ROW_PITCH + column / 8 * HALF_PITCH + column % 8];
+  DEVICE Block<ROW_PITCH, HALF_PITCH, !TRANSPOSED> transposed() const { return {first}; }
+
+  DEVICE u16& stored(int row, int column) const { return first[row * ROW_PITCH + column / 8 * HALF_PITCH + column % 8]; }
+
+  // The run that this lane names when the view's quarters move by columns, or else by rows.
+  DEVICE u16* lane_run(bool by_columns) const {
+    int row = lane_index() % 8, second = lane_index() & 8, third = lane_index() / 16 * 8;
+    return by_columns != TRANSPOSED ? &stored(row + second, third) : &stored(row + third, second);
   }
 
-  DEVICE u16* lane_row() const { return &(*this)(lane_index() % 16, lane_index() / 16 * 8); }
-
-  DEVICE Fragment load() const {
+  DEVICE Fragment load(bool by_columns = true) const {
     Fragment m;
-    load_matrices(m.x, lane_row());
-    return m;
+    TRANSPOSED ? load_matrices_transposed(m.x, lane_run(by_columns)) : load_matrices(m.x, lane_run(by_columns));
+    return by_columns ? m : swap_corners(m);
   }
 
-  DEVICE Fragment transposed() const {
-    Fragment m;
-    load_matrices_transposed(m.x, lane_row());
-    return swap_corners(m);
-  }
-
-#if CAPABILITY >= 90
-  DEVICE void store(const Fragment& m) const { store_matrices(lane_row(), m.x); }
-
-  DEVICE void store_transposed(const Fragment& m) const { store_matrices_transposed(lane_row(), swap_corners(m).x); }
-#else
   DEVICE void store(const Fragment& m) const {
+#if CAPABILITY >= 90
+    TRANSPOSED ? store_matrices_transposed(lane_run(true), m.x) : store_matrices(lane_run(true), m.x);
+#else
+    Fragment upright = TRANSPOSED ? transpose(m) : m;
     UNROLL
-    for (int i = 0; i < 4; i++) reinterpret_cast<u32&>((*this)(row_of(2 * i), column_of(2 * i))) = m.x[i];
+    for (int i = 0; i < 4; i++) reinterpret_cast<u32&>(stored(row_of(2 * i), column_of(2 * i))) = upright.x[i];
+#endif
   }
 
-  DEVICE void store_transposed(const Fragment& m) const { store(transpose(m)); }
-#endif
+  // As a right operand. Loaded by rows, the words land in the register pairs that the instruction takes.
+  DEVICE operator Fragment() const { return load(false); }
 };
 
 // Token by token.
 struct alignas(16) Square {
+  using View = Block<8, 128>;
   u16 data[CHUNK * CHUNK];
 
-  DEVICE Block<8, 128> block() { return {data}; }
+  DEVICE View block() { return {data}; }
 };
 
 // Sixteen rows, as a rule a chunk's tokens. The padding spreads any eight rows over all banks.
