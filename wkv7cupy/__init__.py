@@ -1,8 +1,8 @@
 """RWKV-7's WKV7 operator for NumPy, CuPy, PyTorch and JAX arrays, on CUDA kernels that CuPy compiles."""
 
 from . import reference
-from ._interface import advance, states, vjp, wkv7
 from ._info import info
+from ._interface import advance, states, vjp, wkv7
 from ._precompile import precompile
 from ._precompile import precompile_at_import as _precompile_at_import
 

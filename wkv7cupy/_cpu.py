@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -17,19 +18,23 @@ def run(operation: str, problem: Problem, buffers: Buffers) -> None:
     _OPERATIONS[operation](problem, buffers)
 
 
-def _options(problem: Problem, x: Buffers) -> dict:
+def _tokens(x: Buffers) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    return x["r"], x["w"], x["k"], x["v"], x["a"], x["b"]
+
+
+def _options(problem: Problem, x: Buffers) -> dict[str, Any]:
     return {"decay": problem.decay, "mask": x.get("mask"), "cu_seqlens": x.get("offsets"), "reverse": problem.reverse}
 
 
 def _forward(problem: Problem, x: Buffers) -> None:
-    x["y"][...], final = reference.wkv7(*(x[n] for n in "rwkvab"), x.get("state"), **_options(problem, x))
+    x["y"][...], final = reference.wkv7(*_tokens(x), x.get("state"), **_options(problem, x))
     if "final" in x:
         x["final"][...] = final
 
 
 def _backward(problem: Problem, x: Buffers) -> None:
     start = np.broadcast_to(x["state"], x["dstate"].shape) if "state" in x else None
-    _, _, backward = reference.vjp(*(x[n] for n in "rwkvab"), start, **_options(problem, x))
+    _, _, backward = reference.vjp(*_tokens(x), start, **_options(problem, x))
     for name, gradient in backward(x["dy"], x.get("dfinal"))._asdict().items():
         if gradient is not None:
             x["d" + name][...] = gradient
@@ -44,7 +49,7 @@ def _advance(problem: Problem, x: Buffers) -> None:
     lengths = np.diff(x["offsets"]) if problem.packed else np.full(problem.batch, problem.length)
     live.reshape(-1)[: lengths.sum()] = np.repeat(served, lengths)
     options = _options(problem, x) | {"mask": live & x.get("mask", True)}
-    x["y"][...], final = reference.wkv7(*(x[n] for n in "rwkvab"), start, **options)
+    x["y"][...], final = reference.wkv7(*_tokens(x), start, **options)
     pool[slots[served]] = final[served]
 
 

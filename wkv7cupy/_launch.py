@@ -56,11 +56,8 @@ def enqueue(launches: Sequence[Launch], arguments: Mapping[str, int], device: in
     if _runtime.cupy().cuda.driver.ctxGetCurrent() != _context(device):
         with current(device):
             return enqueue(launches, arguments, device, stream)
-    try:
-        kernels = [_kernels[launch.program, device] for launch in launches]
-    except KeyError:
-        kernels = []
-    if len(kernels) < len(launches):
+    kernels: list[Any] = [_kernels.get((launch.program, device)) for launch in launches]
+    if None in kernels:
         kernels = load_at_first_use([launch.program for launch in launches], device)
     queue = _Stream(stream)
     for launch, kernel in zip(launches, kernels):

@@ -39,7 +39,7 @@ def forward(
 ) -> tuple[Array, Array | None, Array | None]:
     """Return `y`, the final state if `return_state`, and if `save` the bytes that `backward` needs."""
     inputs, integers = _inputs(kind, problem, "forward", tokens, state, mask, offsets)
-    results = {"y": (problem[:4], problem.dtype)}
+    results: Results = {"y": (problem[:4], problem.dtype)}
     if return_state:
         results["final"] = (state_shape(problem), state_dtype(problem))
     if save:
@@ -65,7 +65,8 @@ def backward(
     inputs["dy"] = kind.dense(dy, problem.dtype, TOKEN_ALIGNMENT)
     if dfinal is not None:
         inputs["dfinal"] = kind.dense(dfinal, state_dtype(problem))
-    results = {"d" + name: (problem[:4], problem.w_dtype if name == "w" else problem.dtype) for name in "rwkvab"}
+    results: Results = {"d" + name: (problem[:4], problem.dtype) for name in "rkvab"}
+    results["dw"] = (problem[:4], problem.w_dtype)
     if state is not None:
         results["dstate"] = (state_shape(problem), state_dtype(problem))
     out = kind.execute("backward", problem, inputs, integers, results)
@@ -118,6 +119,11 @@ def summarize_adjoint(kind: Kind, problem: Problem, tokens: Sequence[Array], mas
     return _summary(kind, problem, "summarize_adjoint", tokens, mask)
 
 
+def place_offsets(kind: Kind, problem: Problem, offsets: Array, like: Array) -> tuple[Array, bool]:
+    """Return `cu_seqlens` as the kernels read it, validated if it can be, and whether it is int64."""
+    return _indices(kind, "cu_seqlens", offsets, like, _checks.check_offset_values, problem.length)
+
+
 def state_shape(problem: Problem) -> tuple[int, ...]:
     return problem.sequences, problem.heads, problem.size, problem.size
 
@@ -156,9 +162,7 @@ def _inputs(
     if mask is not None:
         inputs["mask"] = dense(mask, "bool")
     if offsets is not None:
-        inputs["offsets"], integers["offsets_wide"] = _indices(
-            kind, "cu_seqlens", offsets, tokens[0], _checks.check_offset_values, problem.length
-        )
+        inputs["offsets"], integers["offsets_wide"] = place_offsets(kind, problem, offsets, tokens[0])
     return inputs, integers
 
 

@@ -1,4 +1,4 @@
-"""One front end for each kind of array. Each module's `KIND` is a `kind.Kind`."""
+"""One front end for each kind of array. `kind.py` says what a front end provides."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def kind_of(name: str, x: Any) -> Kind:
     if "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array):
         import wkv7cupy._arrays.jax as jax_arrays
 
-        return jax_arrays.KIND
+        return jax_arrays.kind_for(x)
     if not hasattr(x, "__dlpack__"):
         raise TypeError(
             f"{name} is a {type_name(x)}, but must be a NumPy, CuPy, PyTorch or JAX array, or have __dlpack__"

@@ -20,8 +20,23 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-# Where the tensor's type code lies in each kind of capsule.
-_TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+
+
+class _Tensor(ctypes.Structure):
+    """The beginning of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+def _tensor_in(capsule: Any) -> _Tensor:
+    name = _capsule_name(capsule)
+    return _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
 
 
 def is_foreign(x: Any) -> bool:
@@ -36,6 +51,12 @@ def is_on_gpu(x: Any) -> bool:
     if device not in _HOST_DEVICES + _GPU_DEVICES:
         raise TypeError(f"a {type_name(x)} is on DLPack device type {device}, but must be on the CPU or a CUDA GPU")
     return device in _GPU_DEVICES
+
+
+def address(x: Any) -> int:
+    """Return where a whole buffer starts, whatever its dtype and device."""
+    capsule = x.__dlpack__()  # which owns the tensor, so must outlive the read
+    return _tensor_in(capsule).data
 
 
 def to_numpy(x: Any) -> np.ndarray:
@@ -57,8 +78,7 @@ class _BitsOfBfloat:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.array.__dlpack__(**options)
-        name = _capsule_name(capsule)
-        code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE_OFFSETS[name])
-        if code.value == _BFLOAT:
-            code.value, self.relabelled = _UINT, True
+        tensor = _tensor_in(capsule)
+        if tensor.type_code == _BFLOAT:
+            tensor.type_code, self.relabelled = _UINT, True
         return capsule

@@ -55,10 +55,10 @@ class NumPy(EagerKind):
     def stream(self, device: int) -> int:
         return 0
 
-    def advance(self, tokens: Sequence[np.ndarray], pool: np.ndarray, *options: Any) -> np.ndarray:  # type: ignore[override]
+    def advance(self, tokens: Sequence[np.ndarray], pool: np.ndarray, *others: Any, **options: Any) -> np.ndarray:
         if isinstance(pool, np.ndarray) and not pool.flags.writeable:
             raise ValueError("state is read-only, but advance updates it in place")
-        return super().advance(tokens, pool, *options)
+        return super().advance(tokens, pool, *others, **options)
 
 
 KIND = NumPy()
