@@ -21,7 +21,7 @@ GROUP, MEMBER = LANE >> 2, LANE % 4  # the manual's groupID and threadID_in_grou
 
 class Probes:
     name, threads, shared_bytes = "probes", 64, 2048
-    options = ("-std=c++17", *(f"-D{name}={i}" for i, name in enumerate(PROBES)))
+    defines = tuple((name, i) for i, name in enumerate(PROBES))
 
     @staticmethod
     def source(instructions):
@@ -37,7 +37,7 @@ def probe(name, *registers, machine=None):
         words[:32, : given.shape[1]] = given
     memory = machine.memory
     given, written = memory.copy("in", words), memory.empty("out", (64, 4), np.uint32)
-    machine.launch(Probes, 1, struct.pack("qPP", PROBES.index(name), memory.address(given), memory.address(written)))
+    machine.launch(Probes, 1, struct.pack("qPP", PROBES.index(name), given.ctypes.data, written.ctypes.data))
     return memory.read(written)
 
 

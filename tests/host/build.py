@@ -56,7 +56,8 @@ def runtime():
 def library(program, capability):
     runtime()
     source = program.source(INSTRUCTIONS) + ENTRY.format(name=program.name)
-    options = (*KERNEL_OPTIONS, *program.options, f"-DCAPABILITY={capability}")
+    defines = (*program.defines, ("CAPABILITY", capability))
+    options = (*KERNEL_OPTIONS, *(f"-D{name}={value}" for name, value in defines))
     path = cache_path(program.name, options, source)
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:

@@ -8,18 +8,28 @@ from wkv7cupy import reference
 from .operations import TOKENS
 
 DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+NEGLIGIBLE = 1e-5  # the least size that an element counts with, since some results are zero or underflow in float16
+SLOW = 0.002
 
 
-def inputs(shape, dtype, decay, *, w_dtype=None, state="own", masked=False, offsets=None, seed=0):
-    """Arrays under the plan's names. `state` is "own", "shared" or None. Tokens that must not count hold NaN."""
+def as_w(log_d, decay):
+    with np.errstate(divide="ignore"):
+        return {"factor": np.exp(log_d), "log": log_d, "loglog": np.clip(np.log(-log_d), -6e4, 100)}[decay]
+
+
+def inputs(shape, dtype, decay, *, w_dtype=None, state="own", masked=False, offsets=None, strength=1.0, seed=0):
+    """Arrays under the plan's names. `state` is "own", "shared" or None. Tokens that must not count hold NaN.
+
+    `strength` scales how fast the state is forgotten. At SLOW, it still matters after thousands of tokens.
+    """
     batch, length, heads, size = shape
     rng = np.random.default_rng(seed)
     x = {name: rng.standard_normal(shape) for name in (*TOKENS, "dy")}
     key = x["a"] / np.linalg.norm(x["a"], axis=-1, keepdims=True)
-    x["a"], x["b"] = -key, key * rng.random(shape)
+    x["a"], x["b"] = -key, key * rng.random(shape) * min(20 * strength, 1)
     logit = 2 * x["w"] - 1
-    log = -np.exp(-0.5) / (1 + np.exp(-logit))
-    x["w"] = {"factor": np.exp(log), "log": log, "loglog": np.log(-log), "logit": logit}[decay]
+    log = -np.exp(-0.5) / (1 + np.exp(-logit)) * strength
+    x["w"] = logit + np.log(strength) if decay == "logit" else as_w(log, decay)
 
     live = rng.random((batch, length)) > (0.3 if masked else -1)
     counted = live if offsets is None else live & (np.arange(length) < offsets[-1])
@@ -56,14 +66,27 @@ def expected(x, *, decay, reverse=False):
 def error(result, truth):
     """The relative error in norm, or a quarter of the relative error at the worst element if that is more."""
     assert result.shape == truth.shape
-    difference = np.abs(result.astype(np.float64) - truth)
-    if not difference.any():
+    if not truth.size:
         return 0.0
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return float(
-            np.maximum(np.linalg.norm(difference) / np.linalg.norm(truth), difference.max() / np.abs(truth).max() / 4)
-        )
+    difference, scale = np.abs(result.astype(np.float64) - truth), np.maximum(np.abs(truth), NEGLIGIBLE)
+    return float(np.maximum(np.linalg.norm(difference) / np.linalg.norm(scale), difference.max() / scale.max() / 4))
 
 
 def errors(results, truths):
     return {name: error(result, truths[name]) for name, result in results.items()}
+
+
+def bound(kernel, dtype):
+    return 8e-3 if kernel == "tile" else 2e-5 if dtype == "float32" else 2.5e-3
+
+
+def assert_within(limit, results, truths):
+    """On a tiny tensor, rounding the true values to the result's dtype can exceed the limit, and then sets it."""
+    found = errors(results, truths)
+    rounding = errors({name: truths[name].astype(result.dtype) for name, result in results.items()}, truths)
+    beyond = [name for name in found if not found[name] <= max(limit, 1.2 * rounding[name])]
+    assert not beyond, f"{beyond} beyond {limit}: " + ", ".join(f"{name} {found[name]:.1e}" for name in found)
+
+
+def assert_same_bits(results, others):
+    assert [name for name in results if results[name].tobytes() != others[name].tobytes()] == []

@@ -1,10 +1,14 @@
-"""Launches host-built programs, as a GPU of a chosen kind would."""
+"""Stands where the launch layer meets CUDA, and runs host-built programs as a GPU of a chosen kind would."""
 
+import contextlib
 import ctypes
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
+
+from wkv7cupy import _interface, _launch
+from wkv7cupy._arrays.numpy import NumPy
 
 from . import build
 from .memory import Memory
@@ -23,6 +27,19 @@ class Failure(ctypes.Structure):
     )
 
 
+class DeviceArrays(NumPy):
+    """NumPy arrays that claim to be on GPU 0."""
+
+    def __init__(self, memory):
+        self.memory = memory
+
+    def describe(self, x):
+        return x.shape, x.dtype.name, 0
+
+    def empty(self, shape, dtype, like):
+        return self.memory.empty(f"a new {dtype} {list(shape)}", shape, dtype)
+
+
 class Emulator:
     """One device and its memory. Threads take turns in an order that flips with every block and every launch."""
 
@@ -32,13 +49,18 @@ class Emulator:
         self.reversed_threads = reversed_threads
         self.launched = []
 
-    def run(self, plan, arguments):
-        """Runs a plan on the addresses and integers in `arguments`, which include the workspace."""
-        build.runtime()
-        with ThreadPoolExecutor(2) as pool:
-            programs = {launch.program for launch in plan.launches}
-            list(pool.map(lambda program: build.library(program, self.device.capability), programs))
-        for launch in plan.launches:
+    @contextlib.contextmanager
+    def attached(self):
+        """Sends the public calls here."""
+        kind = DeviceArrays(self.memory)
+        with (
+            mock.patch.object(_interface, "kind_of", lambda name, x: kind),
+            mock.patch.multiple(_launch, properties=lambda device: self.device, enqueue=self.enqueue),
+        ):
+            yield
+
+    def enqueue(self, launches, arguments, device, stream):
+        for launch in launches:
             self.launch(launch.program, launch.blocks, launch.parameters(arguments))
 
     def launch(self, program, blocks, parameters):

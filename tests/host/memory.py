@@ -37,9 +37,6 @@ class Memory:
         copy[...] = array
         return copy
 
-    def address(self, array):
-        return array.ctypes.data
-
     def read(self, array):
         return array.copy()
 

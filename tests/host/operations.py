@@ -1,85 +1,69 @@
-"""The plan's operations on NumPy arrays. Every buffer is guarded, outputs start as NaN, and inputs must not change."""
+"""The public calls on a test machine, from and to dictionaries of NumPy arrays."""
+
+import contextlib
 
 import numpy as np
 
-from wkv7cupy import _plan
-from wkv7cupy._problem import Problem
+import wkv7cupy
+from wkv7cupy import _interface, _operations
 
 TOKENS = "rwkvab"
 
 
-def problem_of(x, *, decay, kernel="auto", reverse=False, every=0):
-    batch, length, heads, size = x["w"].shape
-    packed = "offsets" in x
-    sequences = len(x["offsets"]) - 1 if packed else batch
-    dtypes = x["a"].dtype.name, x["w"].dtype.name
-    return Problem(batch, length, heads, size, *dtypes, decay, kernel, sequences, packed, reverse, every)
-
-
-def execute(machine, operation, problem, x, reads, outputs, in_place=False):
-    """Runs one operation on those arrays of `x` that it `reads`. `outputs` maps names to shapes and dtypes."""
-    plan = _plan.plan(operation, problem, machine.device)
+@contextlib.contextmanager
+def placed(machine, x, mutable=()):
+    """Yields `x` as the machine's arrays. Afterwards they must be unchanged, and nothing around any buffer written."""
     memory = machine.memory
-    inputs = {name: memory.copy(name, x[name]) for name in reads if name in x}
-    results = {name: memory.empty(name, *kind) for name, kind in outputs.items()}
-    workspace = memory.empty("workspace", (plan.workspace_bytes,), np.uint8)
-    if in_place:
-        results["final"] = inputs["state"]
-    arguments = {name: memory.address(array) for name, array in {**inputs, **results, "workspace": workspace}.items()}
-    if "state" in inputs and (in_place or len(x["state"]) > 1):
-        arguments["state_stride"] = x["state"][0].size
-    if "slots" in inputs:
-        arguments["pool_size"] = len(x["state"])
-    arguments |= {f"{name}_wide": int(x[name].itemsize == 8) for name in ("offsets", "slots") if name in inputs}
-    machine.run(plan, arguments)
-    for name, array in inputs.items():
-        if array is not results.get("final"):
-            assert memory.read(array).tobytes() == x[name].tobytes(), f"{operation} changed {name}"
-    return {name: memory.read(array) for name, array in results.items()}
+    arrays = {name: memory.copy(name, array) for name, array in x.items()}
+    with machine.attached():
+        yield arrays
+    assert memory.overruns() == []
+    assert [
+        name for name in x if name not in mutable and memory.read(arrays[name]).tobytes() != x[name].tobytes()
+    ] == []
 
 
-def state_kind(problem):
-    return (problem.sequences, problem.heads, problem.size, problem.size), np.float32
+def read(machine, results):
+    return {name: machine.memory.read(array) for name, array in results.items() if array is not None}
 
 
-def forward(machine, x, *, save=False, return_state=True, **options):
-    problem = problem_of(x, **options)
-    outputs = {"y": (x["r"].shape, x["r"].dtype)}
-    if return_state:
-        outputs["final"] = state_kind(problem)
-    if save:
-        outputs["saved"] = (_plan.saved_bytes(problem),), np.uint8
-    return execute(machine, "forward", problem, x, [*TOKENS, "state", "mask", "offsets"], outputs)
+def call(function, x, **options):
+    tokens = (x[name] for name in TOKENS)
+    return function(*tokens, x.get("state"), mask=x.get("mask"), cu_seqlens=x.get("offsets"), **options)
+
+
+def forward(machine, x, **options):
+    with placed(machine, x) as x:
+        y, final = call(wkv7cupy.wkv7, x, **options)
+    return read(machine, {"y": y, "final": final})
 
 
 def train(machine, x, **options):
     """Forward, then backward: y, final, dr, dw, dk, dv, da, db and, given a state, dstate."""
-    results = forward(machine, x, save=True, **options)
-    problem = problem_of(x, **options)
-    outputs = {f"d{name}": (x[name].shape, x[name].dtype) for name in TOKENS}
-    if "state" in x:
-        outputs["dstate"] = state_kind(problem)
-    reads = [*TOKENS, "dy", "saved", "state", "dfinal", "mask", "offsets"]
-    results |= execute(machine, "backward", problem, {**x, "saved": results.pop("saved")}, reads, outputs)
-    if "state" in x and len(x["state"]) == 1:
-        results["dstate"] = results["dstate"].sum(0, keepdims=True)
-    return results
+    with placed(machine, x) as x:
+        y, final, backward = call(wkv7cupy.vjp, x, **options)
+        gradients = backward(x["dy"], x.get("dfinal"))._asdict()
+    return read(machine, {"y": y, "final": final} | {f"d{name}": array for name, array in gradients.items()})
 
 
-def advance(machine, x, **options):
-    """`final` is the pool afterwards."""
-    reads, outputs = [*TOKENS, "state", "mask", "offsets", "slots"], {"y": (x["r"].shape, x["r"].dtype)}
-    return execute(machine, "forward", problem_of(x, **options), x, reads, outputs, in_place=True)
+def advance(machine, x, *, layer=np.s_[:], **options):
+    """Advances the pool `x["state"][layer]`. `final` is all of `x["state"]` afterwards."""
+    with placed(machine, x, mutable=["state"]) as x:
+        y = call(wkv7cupy.advance, x | {"state": x["state"][layer]}, slots=x.get("slots"), **options)
+    return read(machine, {"y": y, "final": x["state"]})
 
 
 def states(machine, x, **options):
-    p = problem_of(x, **options)
-    history = (p.batch, p.length // p.every, p.heads, p.size, p.size), np.float32
-    return execute(machine, "states", p, x, [*"wkvab", "state", "mask"], {"history": history})["history"]
+    with placed(machine, x) as x:
+        history = wkv7cupy.states(*(x[name] for name in "wkvab"), x.get("state"), mask=x.get("mask"), **options)
+    return machine.memory.read(history)
 
 
-def summarize(machine, x, *, adjoint=False, **options):
-    p = problem_of(x, **options)
-    operation, reads = ("summarize_adjoint", [*"rwab", "dy"]) if adjoint else ("summarize", [*"wkvab"])
-    summary = (p.batch, p.heads, 2 * p.size, p.size), np.float32
-    return execute(machine, operation, p, x, [*reads, "mask"], {"summary": summary})["summary"]
+def summarize(machine, x, *, decay, kernel, adjoint=False):
+    """What the ranks of `wkv7cupy.distributed` exchange."""
+    operation, names = ("summarize_adjoint", [*"rwab", "dy"]) if adjoint else ("summarize", "wkvab")
+    with placed(machine, x) as x:
+        kind, tokens = _interface.kind_of("w", x["w"]), [x[name] for name in names]
+        problem = kind.check(operation, tokens, None, decay, x.get("mask"), kernel=kernel)
+        summary = getattr(_operations, operation)(kind, problem, tokens, x.get("mask"))
+    return machine.memory.read(summary)

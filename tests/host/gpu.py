@@ -1,0 +1,62 @@
+"""A real GPU behind the emulator's interface, so that the same tests run on it."""
+
+import contextlib
+from unittest import mock
+
+import cupy
+import numpy as np
+
+from wkv7cupy import _launch
+
+from .memory import POISON
+
+BAND = 4096
+
+
+class GpuMemory:
+    """Poisons every allocation, and a band on each side of it."""
+
+    def __init__(self):
+        self._blocks = []
+
+    def allocate(self, size):
+        block = cupy.get_default_memory_pool().malloc(BAND + size + BAND)
+        block.memset(POISON, BAND + size + BAND)
+        self._blocks.append((block, size))
+        return block + BAND
+
+    def copy(self, name, array):
+        with cupy.cuda.using_allocator(self.allocate):
+            return cupy.array(array, order="C")
+
+    def read(self, array):
+        return array.get()
+
+    def overruns(self):
+        return [
+            f"{side} a buffer of {size} bytes"
+            for block, size in self._blocks
+            for side, start in [("before", 0), ("after", BAND + size)]
+            if (cupy.ndarray((BAND,), np.uint8, block + start).get() != POISON).any()
+        ]
+
+
+class Gpu:
+    """Keeps its own capability, but plans for the given number of multiprocessors, to take the path under test."""
+
+    def __init__(self, device):
+        self.device = _launch.properties(cupy.cuda.Device().id)._replace(multiprocessors=device.multiprocessors)
+        self.memory = GpuMemory()
+        self.launched = []
+
+    @contextlib.contextmanager
+    def attached(self):
+        def enqueue(launches, *where, original=_launch.enqueue):
+            self.launched += [launch.program for launch in launches]
+            original(launches, *where)
+
+        with (
+            cupy.cuda.using_allocator(self.memory.allocate),
+            mock.patch.multiple(_launch, properties=lambda device: self.device, enqueue=enqueue),
+        ):
+            yield

@@ -1,0 +1,52 @@
+"""NVRTC builds the kernels for every generation of GPU, within that generation's limits. No GPU is needed."""
+
+import importlib.metadata
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import nvrtc
+import pytest
+
+from wkv7cupy._problem import ELEMENT_TYPES
+from wkv7cupy._programs import programs
+
+# The most shared memory that a block can have, in KiB.
+SHARED_LIMITS = {37: 48, 61: 48, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+REGISTER_LIMIT = 65536
+
+
+@pytest.mark.parametrize("capability", SHARED_LIMITS)
+def test_shared_memory_suffices_at_every_head_size(capability):
+    every = {p for size in range(1, 257) for dtype in ELEMENT_TYPES for p in programs(size, dtype, capability)}
+    assert max(program.shared_bytes for program in every) <= SHARED_LIMITS[capability] * 1024
+
+
+# Compiling takes about a second a program, so head sizes and dtypes are spread over the generations.
+@pytest.mark.parametrize(
+    ("wheel", "capability", "size", "dtype"),
+    [
+        (nvrtc.KEPLER, 37, 64, "bfloat16"),
+        (nvrtc.KEPLER, 37, 256, "float32"),
+        (nvrtc.KEPLER, 61, 3, "float16"),
+        (nvrtc.KEPLER, 80, 32, "bfloat16"),
+        (nvrtc.CURRENT, 75, 100, "float32"),
+        (nvrtc.CURRENT, 80, 16, "float16"),
+        (nvrtc.CURRENT, 86, 128, "bfloat16"),
+        (nvrtc.CURRENT, 90, 64, "bfloat16"),
+        (nvrtc.CURRENT, 120, 256, "float16"),
+    ],
+)
+def test_every_program_compiles_and_fits(wheel, capability, size, dtype):
+    try:
+        nvrtc.load(wheel)
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip(f"needs {wheel}")
+
+    def check(program):
+        _, log = nvrtc.compile_program(wheel, program, f"sm_{capability}")
+        registers, static_bytes = re.search(r"Used (\d+) registers(?:.* (\d+) bytes smem)?", log).groups("0")
+        assert int(registers) * program.threads <= REGISTER_LIMIT, program
+        assert int(static_bytes) + program.shared_bytes <= SHARED_LIMITS[capability] * 1024, program
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(check, programs(size, dtype, capability)))
