@@ -1,0 +1,102 @@
+"""Check wkv7cupy on this GPU, then measure its time and memory beside the bandwidth floor.
+
+    python examples/benchmark.py                                  # every section
+    python examples/benchmark.py bfloat16 --peer my_kernels:wkv7 --json results.json --plot speed.png
+
+A peer is a function `f(r, w, k, v, a, b, *, train) -> (y, backward)` on CuPy arrays, with an attribute `f.decay` that
+names its decay form. With `train`, `backward(dy)` returns the six gradients. It launches on CuPy's current stream,
+allocates from CuPy's pool, and raises NotImplementedError for a shape or dtype that it does not take.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import cupy as cp
+from benchmarking import calls, frameworks, report
+from benchmarking.measure import Bench, Row, WrongResult, copy_bandwidth
+
+import wkv7cupy
+
+SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
+    "bfloat16": calls.bfloat16,
+    "float32": calls.float32,
+    "sequences": calls.sequences,
+    "decay": calls.decay,
+    "length": calls.length,
+    "advance": calls.advance,
+    "host": frameworks.host,
+    "torch": frameworks.from_torch,
+    "distributed": frameworks.distributed,
+    "jax": frameworks.from_jax,
+    "import": calls.import_time,
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--peer", action="append", default=[], metavar="MODULE:FUNCTION", help="may be repeated")
+    parser.add_argument("--json", type=Path, help="save the results here")
+    parser.add_argument("--plot", type=Path, help="draw the bfloat16 section here")
+    parser.add_argument("--load", type=Path, metavar="JSON", help="show saved results instead of measuring")
+    args = parser.parse_args()
+    if unknown := [name for name in args.sections if name not in SECTIONS]:
+        parser.error(f"no section is named {unknown[0]!r}: choose from {', '.join(SECTIONS)}")
+    args.sections = args.sections or list(SECTIONS)
+    if args.plot and "bfloat16" not in args.sections:
+        parser.error("--plot draws the bfloat16 section: name it too")
+    try:
+        args.peers = {name.rpartition(":")[2]: pkgutil.resolve_name(name) for name in args.peer}
+    except (ImportError, AttributeError, ValueError) as fault:
+        parser.error(f"--peer: {fault}")
+    for name, peer in args.peers.items():
+        if not hasattr(peer, "decay"):
+            parser.error(f'--peer: {name} must name its decay form, as in {name}.decay = "loglog"')
+    return args
+
+
+def measure(args: argparse.Namespace) -> dict:
+    info = wkv7cupy.info()
+    if not info.gpu_available:
+        sys.exit(f"The benchmark needs a GPU: {info.problem}")
+    with cp.cuda.Stream(non_blocking=True):  # the default stream cannot be captured
+        bench = Bench(copy_bandwidth(), args.peers)
+        device = f"{info.device_name}, CuPy {info.cupy_version}, copy at {bench.bandwidth / 1e12:.2f} TB/s"
+        results: dict = {"device": device, "sections": {}, "wrong": []}
+        print(device)
+        for name in args.sections:
+            try:
+                results["sections"][name] = report.table(name, SECTIONS[name](bench))
+            except (ModuleNotFoundError, cp.cuda.memory.OutOfMemoryError) as fault:
+                print(f"\nSkipped: {fault}")
+            except WrongResult as fault:
+                print(f"\nWRONG: {fault}")
+                results["wrong"].append(str(fault))
+            cp.get_default_memory_pool().free_all_blocks()
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=1))
+    return results
+
+
+def main() -> int:
+    args = parse()
+    if args.load:
+        results = json.loads(args.load.read_text())
+        print(results["device"])
+        for name, rows in results["sections"].items():
+            report.table(name, rows)
+    else:
+        results = measure(args)
+    if args.plot and "bfloat16" in results["sections"]:
+        report.plot(results["sections"]["bfloat16"], results["device"], args.plot)
+    return 1 if results["wrong"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
