@@ -2,6 +2,7 @@
 
     python examples/benchmark.py                                  # every section
     python examples/benchmark.py bfloat16 --peer my_kernels:wkv7 --json results.json --plot speed.png
+    python examples/benchmark.py bfloat16 float32 --shape 2,8192,24,64
 
 A peer is a function `f(r, w, k, v, a, b, *, train) -> (y, backward)` on CuPy arrays, with an attribute `f.decay` that
 names its decay form. With `train`, `backward(dy)` returns the six gradients. It launches on CuPy's current stream,
@@ -14,11 +15,13 @@ import argparse
 import json
 import pkgutil
 import sys
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import cupy as cp
 from benchmarking import calls, frameworks, report
+from benchmarking.inputs import Shape
 from benchmarking.measure import Bench, Row, WrongResult, copy_bandwidth
 
 import wkv7cupy
@@ -30,18 +33,28 @@ SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "decay": calls.decay,
     "length": calls.length,
     "advance": calls.advance,
+    "import": calls.import_time,
     "host": frameworks.host,
     "torch": frameworks.from_torch,
-    "distributed": frameworks.distributed,
     "jax": frameworks.from_jax,
-    "import": calls.import_time,
+    "distributed": frameworks.distributed,
 }
+
+
+def shape(text: str) -> Shape:
+    batch, tokens, heads, size = map(int, text.split(","))
+    if min(batch, tokens, heads, size) < 1 or size > 256:
+        raise argparse.ArgumentTypeError(f"{text} must be four positive numbers, the last at most 256")
+    return batch, tokens, heads, size
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--peer", action="append", default=[], metavar="MODULE:FUNCTION", help="may be repeated")
+    parser.add_argument(
+        "--shape", action="append", type=shape, metavar="B,T,H,N", help="for bfloat16 and float32; may be repeated"
+    )
     parser.add_argument("--json", type=Path, help="save the results here")
     parser.add_argument("--plot", type=Path, help="draw the bfloat16 section here")
     parser.add_argument("--load", type=Path, metavar="JSON", help="show saved results instead of measuring")
@@ -51,6 +64,9 @@ def parse() -> argparse.Namespace:
     args.sections = args.sections or list(SECTIONS)
     if args.plot and "bfloat16" not in args.sections:
         parser.error("--plot draws the bfloat16 section: name it too")
+    for path in filter(None, (args.json, args.plot)):
+        if not path.parent.is_dir():
+            parser.error(f"cannot write {path}: there is no folder {path.parent}")
     try:
         args.peers = {name.rpartition(":")[2]: pkgutil.resolve_name(name) for name in args.peer}
     except (ImportError, AttributeError, ValueError) as fault:
@@ -66,19 +82,21 @@ def measure(args: argparse.Namespace) -> dict:
     if not info.gpu_available:
         sys.exit(f"The benchmark needs a GPU: {info.problem}")
     with cp.cuda.Stream(non_blocking=True):  # the default stream cannot be captured
-        bench = Bench(copy_bandwidth(), args.peers)
+        bench = Bench(copy_bandwidth(), args.peers, args.shape)
         device = f"{info.device_name}, CuPy {info.cupy_version}, copy at {bench.bandwidth / 1e12:.2f} TB/s"
         results: dict = {"device": device, "sections": {}, "wrong": []}
         print(device)
         for name in args.sections:
+            start = time.perf_counter()
             try:
                 results["sections"][name] = report.table(name, SECTIONS[name](bench))
             except (ModuleNotFoundError, cp.cuda.memory.OutOfMemoryError) as fault:
-                print(f"\nSkipped: {fault}")
+                print(f"\nSkipped {name}: {fault}")
             except WrongResult as fault:
                 print(f"\nWRONG: {fault}")
                 results["wrong"].append(str(fault))
             cp.get_default_memory_pool().free_all_blocks()
+            print(f"\n({time.perf_counter() - start:.1f} s)")
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
     return results

@@ -24,6 +24,7 @@ HEADLINE = Case((8, 4096, 64, 64))
 LONG = Case((1, 32768, 32, 64))
 SHAPES = [(8, 4096, 64, 64), (4, 4096, 32, 64), (8, 512, 12, 64)]
 MORE_SHAPES = [(7, 3500, 40, 64), (1, 32768, 32, 64), (8, 4096, 32, 128), (8, 4096, 16, 256), (1, 32768, 16, 256)]
+REQUESTS, PREFILL = 256, 2048
 GIB = 2**30
 
 
@@ -67,6 +68,7 @@ def require(error: float, case: Case) -> None:
 
 
 def run_ours(case: Case) -> Row:
+    wkv7cupy.precompile(case.shape[3], case.dtype)
     x = Inputs(case)
     kernel = partial(ours, **x.options)
     checked = check(kernel, x)
@@ -107,11 +109,11 @@ def against(base: Case, cases: dict[str, Case]) -> Iterator[Row]:
 
 
 def bfloat16(bench: Bench) -> Iterator[Row]:
-    return against_peers(bench, "bfloat16", SHAPES + MORE_SHAPES)
+    return against_peers(bench, "bfloat16", bench.shapes or SHAPES + MORE_SHAPES)
 
 
 def float32(bench: Bench) -> Iterator[Row]:
-    return against_peers(bench, "float32", SHAPES)
+    return against_peers(bench, "float32", bench.shapes or SHAPES)
 
 
 def sequences(_: Bench) -> Iterator[Row]:
@@ -139,31 +141,36 @@ def decay(_: Bench) -> Iterator[Row]:
 
 
 def length(_: Bench) -> Iterator[Row]:
+    """Linear growth is a ratio of 10, and ten times the memory."""
     for base in (HEADLINE, LONG):
         batch, tokens, heads, size = base.shape
         yield from against(base, {"ten times the length": Case((batch, 10 * tokens, heads, size))})
 
 
 def advance(bench: Bench) -> Iterator[Row]:
-    count, heads, size = 256, 64, 64
+    *_, heads, size = HEADLINE.shape
+    mixed = REQUESTS - 1 + PREFILL
     for name, case in {
-        f"{count} single tokens": Case((count, 1, heads, size)),
-        "packed: 255 single tokens and 2,048": Case((1, 255 + 2048, heads, size), offsets=(*range(256), 255 + 2048)),
+        f"{REQUESTS} single tokens": Case((REQUESTS, 1, heads, size)),
+        f"packed: {REQUESTS - 1} single tokens and {PREFILL:,}": Case(
+            (1, mixed, heads, size), offsets=(*range(REQUESTS), mixed)
+        ),
     }.items():
         x = Inputs(case)
         rng = np.random.default_rng(0)
         initial = rng.standard_normal((heads, size, size), np.float32)
-        pool, slots = repeat(initial, (count, heads, size, size)), rng.permutation(count).astype(np.int32)
+        pool, slots = repeat(initial, (REQUESTS, heads, size, size)), rng.permutation(REQUESTS).astype(np.int32)
         step = partial(wkv7cupy.advance, *x.tokens, pool, slots=cp.asarray(slots), **x.options)
         y, errors = step(), []
-        for sequence, tokens in ((0, np.s_[:1, :1, -1:]), (-1, np.s_[-1:, 255 if case.offsets else 0 :, -1:])):
+        last_start = case.offsets[-2] if case.offsets else 0
+        for sequence, tokens in ((0, np.s_[:1, :1, -1:]), (-1, np.s_[-1:, last_start:, -1:])):
             exact = (to_host(t, tokens).astype(np.float64) for t in x.tokens)
             y_wanted, state = wkv7cupy.reference.wkv7(*exact, initial[-1:].astype(np.float64), decay=case.decay)
             errors.append(relative_error(to_host(y, tokens), y_wanted))
             errors.append(relative_error(to_host(pool, (int(slots[sequence]), -1)), state[0, 0]))
         require(error := float(np.max(errors)), case)
         floor = bench.floor_ms(2 * pool.nbytes + 7 * case.tensor_bytes)
-        yield {"64 heads of 64": name, "ms": device_ms(step), "floor ms": floor, "error": error}
+        yield {f"{heads} heads of {size}": name, "ms": device_ms(step), "floor ms": floor, "error": error}
 
 
 TIME_IMPORT = """

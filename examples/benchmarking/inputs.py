@@ -49,8 +49,8 @@ def sample(size: int, dtype: str, decay: str, strong: float) -> list[np.ndarray]
 def repeat(block: np.ndarray, shape: tuple[int, ...]) -> cp.ndarray:
     """Fill a GPU array with copies of `block`: gigabytes in milliseconds, with no temporaries."""
     count = math.prod(shape)
-    words = cp.tile(cp.asarray(block.ravel().view(np.uint32)), -(-count // block.size))
-    return words.view(block.dtype)[:count].reshape(shape)
+    bits = cp.tile(cp.asarray(block.ravel().view(f"u{block.itemsize}")), -(-count // block.size))
+    return bits.view(block.dtype)[:count].reshape(shape)
 
 
 def to_host(x: cp.ndarray, where: Any) -> np.ndarray:
@@ -58,13 +58,16 @@ def to_host(x: cp.ndarray, where: Any) -> np.ndarray:
 
 
 def relative_error(got: np.ndarray, want: np.ndarray) -> float:
-    return float(np.linalg.norm(got.astype(np.float64) - want) / np.linalg.norm(want))
+    scale = np.linalg.norm(want) or 1.0  # one token from a zero state has gradients that are exactly zero
+    return float(np.linalg.norm(got.astype(np.float64) - want) / scale)
 
 
 class Inputs:
     def __init__(self, case: Case) -> None:
         self.case = case
-        *self.tokens, self.dy = (repeat(x, case.shape) for x in sample(case.shape[3], case.dtype, case.decay, case.strong))
+        *self.tokens, self.dy = (
+            repeat(x, case.shape) for x in sample(case.shape[3], case.dtype, case.decay, case.strong)
+        )
         self.options: dict[str, Any] = {"decay": case.decay}
         if case.reverse:
             self.options["reverse"] = True
@@ -78,7 +81,8 @@ class Inputs:
 
         The reference would take minutes over everything. It needs only a margin on each side of those tokens.
         """
-        length = 2 * MARGIN + CHECKED
+        margin = MARGIN if self.case.shape[1] > 2 * MARGIN + CHECKED else 0
+        length = 2 * margin + CHECKED if margin else self.case.shape[1]
         start = (self.case.shape[1] - length) // 2
         window = np.s_[-1:, start : start + length, -1:]
         options = dict(self.options)
@@ -89,5 +93,5 @@ class Inputs:
         *tokens, dy = (to_host(x, window).astype(np.float64) for x in (*self.tokens, self.dy))
         y_wanted, _, backward = wkv7cupy.reference.vjp(*tokens, **options)
         pairs = zip((y, y_training, *grads), (y_wanted, y_wanted, *backward(dy)[:6]), strict=True)
-        middle = np.s_[:, MARGIN:-MARGIN]
+        middle = np.s_[:, margin : length - margin]
         return float(np.max([relative_error(to_host(got, window)[middle], want[middle]) for got, want in pairs]))

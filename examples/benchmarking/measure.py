@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import cupy as cp
 import numpy as np
+
+from .inputs import Shape
 
 Row = dict[str, Any]
 Kernel = Callable[..., tuple[cp.ndarray, Any]]  # see benchmark.py's description of a peer
@@ -20,6 +23,7 @@ class WrongResult(Exception):
 class Bench(NamedTuple):
     bandwidth: float  # bytes read plus bytes written, per second
     peers: dict[str, Kernel]
+    shapes: list[Shape] | None  # the user's own
 
     def floor_ms(self, moved_bytes: int) -> float:
         return 1e3 * moved_bytes / self.bandwidth
@@ -39,7 +43,7 @@ def device_ms(call: Callable[[], object]) -> float:
             graph.launch(stream)
             event.record(stream)
         stream.synchronize()
-        return float(np.median([cp.cuda.get_elapsed_time(*pair) for pair in zip(events, events[1:], strict=False)]))
+        return float(np.median([cp.cuda.get_elapsed_time(*pair) for pair in pairwise(events)]))
 
     first = replay(1)
     return first if first > 100 else replay(int(np.clip(50 / first, 3, 100)))
