@@ -1,0 +1,121 @@
+"""wkv7cupy under torch.compile and PyTorch's other tracers."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch_cases import DEVICES, assert_equal, differentiate, make_inputs, make_tokens, random
+
+import wkv7cupy
+from wkv7cupy import _plan
+from wkv7cupy._arrays import torch_operators as operators
+from wkv7cupy._problem import Problem
+
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def wkv7(*inputs, **options):
+    return wkv7cupy.wkv7(*inputs, decay="loglog", **options)
+
+
+@on_each_device
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_one_full_graph_trains_at_every_length(device, backend):
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(wkv7, fullgraph=True, dynamic=True, backend=counter)
+    for length in (70, 131, 9):
+        inputs = make_inputs(device, torch.bfloat16, (2, length, 3, 64))
+        assert_equal(differentiate(compiled, inputs), differentiate(wkv7, inputs))
+    assert counter.frame_count == 1
+
+
+@on_each_device
+@pytest.mark.parametrize("on_host", [False, True], ids=["tensor", "list"])
+def test_options_and_autocast_in_a_full_graph(device, on_host):
+    offsets = [0, 9, 70] if on_host else torch.tensor([0, 9, 70], device=device)
+    mask = random((1, 70), device) > -1
+
+    def layer(*tokens):
+        with torch.autocast(device, torch.bfloat16):
+            return wkv7(*tokens, mask=mask, cu_seqlens=offsets, reverse=True, return_state=False)
+
+    tokens = make_tokens(device, shape=(1, 70, 2, 64))
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_equal(differentiate(compiled, tokens), differentiate(layer, tokens))
+
+
+@on_each_device
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_advance_mutates_a_view_in_a_full_graph(device, backend):
+    def step(tokens, pool, slots):
+        return wkv7cupy.advance(*tokens, pool[:, 1], decay="loglog", slots=slots)
+
+    tokens, slots = make_tokens(device, shape=(2, 1, 2, 64)), torch.tensor([2, 0], device=device)
+    pool, want_pool = random((3, 2, 2, 64, 64), device), random((3, 2, 2, 64, 64), device)
+    compiled = torch.compile(step, fullgraph=True, backend=backend)
+    for _ in range(2):
+        assert_equal([compiled(tokens, pool, slots), pool], [step(tokens, want_pool, slots), want_pool])
+
+
+@on_each_device
+def test_states_in_a_full_graph(device):
+    def history(*inputs):
+        return wkv7cupy.states(*inputs, decay="log", every=16)
+
+    inputs = make_inputs(device)[1:]
+    assert_equal([torch.compile(history, fullgraph=True, backend="aot_eager")(*inputs)], [history(*inputs)])
+
+
+def test_a_compiled_call_refuses_as_an_eager_one_does():
+    r, *others = make_inputs()
+    with pytest.raises(ValueError, match="they must be equal"):
+        torch.compile(wkv7, backend="aot_eager")(r[:, 1:], *others)
+
+
+def test_the_first_call_of_a_process_can_be_a_compiled_one():
+    program = (
+        "import torch, wkv7cupy\n"
+        "call = lambda x: wkv7cupy.wkv7(x, x, x, x, x, x, decay='log')[0]\n"
+        "x = torch.rand(1, 3, 1, 2)\n"
+        "assert torch.equal(torch.compile(call, fullgraph=True, backend='eager')(x), call(x))"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[1])
+
+
+class Layer(torch.nn.Module):
+    def forward(self, r, w, k, v, a, b, state):
+        return wkv7(r, w, k, v, a, b, state)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "trace",
+    [lambda *x: torch.export.export(Layer(), x).module(), make_fx(Layer()), lambda *x: torch.jit.trace(Layer(), x)],
+    ids=["export", "make_fx", "jit.trace"],
+)
+def test_a_trace_made_without_gradients_records_the_operator(trace):
+    traced, inputs = trace(*make_inputs()), make_inputs(seed=5)
+    assert_equal(differentiate(traced, inputs), differentiate(wkv7, inputs))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tracing_for_a_gpu_sizes_what_is_saved_without_fixing_the_length(dtype):
+    def saved(x):
+        return operators.forward(*[x] * 6, None, None, None, "log", "auto", False, True, True)[2]
+
+    with FakeTensorMode(shape_env=(shapes := torch.fx.experimental.symbolic_shapes.ShapeEnv())):
+        length = shapes.create_unbacked_symint()
+        size = saved(torch.empty((2, length, 3, 64), dtype=getattr(torch, dtype), device="cuda")).shape[0]
+    for count in (5, 64, 1000):
+        want = _plan.saved_bytes(Problem(2, count, 3, 64, dtype, dtype, "log", "auto", 2))
+        assert size.node.expr.subs(length.node.expr, count) == want

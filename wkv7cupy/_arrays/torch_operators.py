@@ -1,0 +1,157 @@
+"""The operators `torch.ops.wkv7cupy.*`, each with the shapes of its results for tracing, and their derivatives.
+
+An operator returns tensors only, so a result that was not asked for is an empty one. Each validates its own arguments,
+since a traced graph can be run on others than it was traced with.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import _operations
+from .torch_tensors import DTYPES, TENSORS
+
+
+def _absent(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return like.new_empty(0, dtype=dtype)
+
+
+@torch.library.custom_op("wkv7cupy::forward", mutates_args=())
+def forward(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None,
+    mask: Tensor | None,
+    offsets: Tensor | None,
+    decay: str,
+    kernel: str,
+    reverse: bool,
+    return_state: bool,
+    save: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `y`, the final state, and the bytes that `backward` needs."""
+    arrays = (r, w, k, v, a, b), state, mask, offsets
+    problem = TENSORS.check("forward", arrays[0], state, decay, mask, offsets, None, kernel, reverse)
+    y, final, saved = _operations.forward(TENSORS, problem, *arrays, return_state=return_state, save=save)
+    return y, _absent(r) if final is None else final, _absent(r, torch.uint8) if saved is None else saved
+
+
+@forward.register_fake
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *tokens, state, mask, offsets, decay, kernel, reverse, return_state, save = arguments
+    problem, r = TENSORS.check("forward", tokens, state, decay, mask, offsets, None, kernel, reverse), tokens[0]
+    problem = problem._replace(size=int(problem.size))  # it selects the kernels, so cannot stay symbolic
+    final = r.new_empty(_operations.state_shape(problem), dtype=DTYPES[_operations.state_dtype(problem)])
+    saved = r.new_empty(TENSORS.saved_bytes(problem, r) if save else 0, dtype=torch.uint8)
+    return r.new_empty(r.shape), final if return_state else _absent(r), saved
+
+
+@torch.library.custom_op("wkv7cupy::backward", mutates_args=())
+def backward(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None,
+    mask: Tensor | None,
+    offsets: Tensor | None,
+    decay: str,
+    kernel: str,
+    reverse: bool,
+    saved: Tensor | None,
+    dy: Tensor,
+    dfinal: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return the seven gradients. Without `saved`, first run the forward pass again."""
+    arrays = (r, w, k, v, a, b), state, mask, offsets
+    problem = TENSORS.check("forward", arrays[0], state, decay, mask, offsets, None, kernel, reverse)
+    if saved is None:
+        saved = _operations.forward(TENSORS, problem, *arrays, return_state=False, save=True)[2]
+    gradients = _operations.backward(TENSORS, problem, *arrays, saved, dy, dfinal)
+    return gradients._replace(state=_absent(r))[:] if state is None else gradients[:]
+
+
+@backward.register_fake
+def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_absent(arguments[0]) if x is None else x.new_empty(x.shape) for x in arguments[:7])
+
+
+def _keep(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
+    *arrays, decay, kernel, reverse, return_state, save = inputs
+    _, final, saved = output
+    ctx.options = decay, kernel, reverse
+    ctx.save_for_backward(*arrays, saved if save else None)  # a graph traced for inference can still be trained
+    ctx.set_materialize_grads(False)
+    if not return_state:
+        ctx.mark_non_differentiable(final)
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    *arrays, saved = ctx.saved_tensors
+    if dy is None:
+        dy = arrays[0].new_zeros(arrays[0].shape)
+    gradients = backward(*arrays, *ctx.options, saved, dy, dfinal)
+    return *gradients[:6], None if arrays[6] is None else gradients[6], *[None] * 7
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise RuntimeError("wkv7 has no second derivative: its gradients cannot be differentiated again")
+
+
+forward.register_autograd(_differentiate, setup_context=_keep)
+backward.register_autograd(refuse_second_derivative)
+
+
+@torch.library.custom_op("wkv7cupy::advance", mutates_args=("pool",))
+def advance(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    pool: Tensor,
+    decay: str,
+    mask: Tensor | None,
+    offsets: Tensor | None,
+    slots: Tensor | None,
+    kernel: str,
+) -> Tensor:
+    return TENSORS.advance((r, w, k, v, a, b), pool, decay, mask, offsets, slots, kernel)
+
+
+@advance.register_fake
+def _advance_shape(*arguments: Any) -> Tensor:
+    TENSORS.check("advance", arguments[:6], *arguments[6:])
+    return arguments[0].new_empty(arguments[0].shape)
+
+
+@torch.library.custom_op("wkv7cupy::states", mutates_args=())
+def states(
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None,
+    decay: str,
+    mask: Tensor | None,
+    every: int,
+) -> Tensor:
+    return TENSORS.states((w, k, v, a, b), state, decay, mask, every)
+
+
+@states.register_fake
+def _states_shape(*arguments: Any) -> Tensor:
+    *tokens, state, decay, mask, every = arguments
+    problem = TENSORS.check("states", tokens, state, decay, mask, every=every)
+    batch, length, heads, size = problem[:4]
+    dtype = DTYPES[_operations.state_dtype(problem)]
+    return tokens[0].new_empty((batch, length // every, heads, size, size), dtype=dtype)

@@ -1,0 +1,64 @@
+"""PyTorch tensors as memory: what an operation needs of them once autograd and tracing are behind it."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._checks import CPU, FLOAT_TYPES, INTEGER_TYPES, Description
+from .kind import EagerKind
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ("bool", *INTEGER_TYPES, *FLOAT_TYPES)}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Tensors(EagerKind):
+    name = "PyTorch"
+    array_type = Tensor
+
+    def describe(self, x: Tensor) -> Description:
+        if x.is_cuda:
+            device = x.get_device()
+        elif x.is_cpu or x.is_meta:
+            device = CPU
+        else:
+            raise TypeError(f"a PyTorch tensor is on {x.device}, but must be on the CPU or a CUDA GPU")
+        return x.shape, _NAMES.get(x.dtype) or str(x.dtype), device
+
+    def dense(self, x: Tensor, dtype: str, alignment: int = 1) -> Tensor:
+        if x.dtype is DTYPES[dtype] and x.is_contiguous() and not x.data_ptr() % alignment:
+            return x
+        return x.to(DTYPES[dtype], memory_format=torch.contiguous_format, copy=True)
+
+    def total(self, x: Tensor, dtype: str) -> Tensor:
+        return x.sum(0).to(DTYPES[dtype])
+
+    def to_numpy(self, x: Tensor) -> np.ndarray:
+        # `Tensor.numpy` refuses bfloat16, and forbids the storage ever to be resized, which is how FSDP frees it.
+        x, size = x.cpu(), x.element_size()
+        if not x.numel():
+            return np.empty(x.shape, _NAMES[x.dtype])
+        strides = tuple(stride * size for stride in x.stride())
+        layout = {"data": (x.data_ptr(), False), "shape": tuple(x.shape), "strides": strides, "typestr": f"u{size}"}
+        return np.asarray(SimpleNamespace(__array_interface__=layout, owner=x)).view(_NAMES[x.dtype])
+
+    def from_numpy(self, values: np.ndarray, like: Tensor) -> Tensor:
+        return torch.from_numpy(values).to(like.device, non_blocking=True)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Tensor) -> Tensor:
+        return like.new_empty(shape, dtype=DTYPES[dtype])
+
+    def address(self, x: Tensor) -> int:
+        return x.data_ptr()
+
+    def strides(self, x: Tensor) -> tuple[int, ...]:
+        return x.stride()
+
+    def stream(self, device: int) -> int:
+        return torch._C._cuda_getCurrentRawStream(device)  # `current_stream` spends microseconds building an object
+
+
+TENSORS = Tensors()
