@@ -175,3 +175,11 @@ def test_the_scan_gives_a_sequence_the_same_bits_alone_in_a_batch_and_packed(pla
     )
     cases.assert_same_bits(alone, select(batched, batched, [2]))
     cases.assert_same_bits(batched, packed)
+
+
+@over([SCAN, SMALL_SCAN])
+def test_the_scan_gives_a_decoded_token_the_same_bits_alone_and_beside_a_prefill(place, variant):
+    machine, x = variant.machine(place), variant.inputs(1, 41, 2, "loglog", offsets=[0, 1, 41])
+    first = select(x, INPUTS, np.s_[:, :1]) | {"state": x["state"][:1]}
+    alone, mixed = (operations.advance(machine, given, decay="loglog", kernel="scan") for given in (first, x))
+    cases.assert_same_bits(alone, {"y": mixed["y"][:, :1], "final": mixed["final"][:1]})

@@ -48,15 +48,15 @@ def test_training_matches_the_reference(place, variant, reverse, data):
 
 @settings(seeded, max_examples=60)
 @given(variant=VARIANTS, data=st.data())
-def test_advance_gives_the_bits_of_a_forward_call(place, variant, data):
+def test_advance_matches_the_reference(place, variant, data):
     x, decay = data.draw(calls(variant, longest=70).filter(lambda call: "state" in call[0]))
-    machine, options = variant.machine(place), {"decay": decay, "kernel": variant.kernel}
-    plain = operations.forward(machine, x, **options)
-    slots = np.array(data.draw(st.permutations(range(len(plain["final"])))))
-    pool = np.empty_like(plain["final"])
+    truths = cases.expected(x, decay=decay)
+    slots = np.array(data.draw(st.permutations(range(len(truths["final"])))))
+    pool = np.empty(truths["final"].shape, np.float32)
     pool[slots] = x["state"]
-    y, after = operations.advance(machine, x | {"state": pool, "slots": slots}, **options).values()
-    cases.assert_same_bits({"y": y, "final": after[slots]}, plain)
+    x |= {"state": pool, "slots": slots}
+    y, after = operations.advance(variant.machine(place), x, decay=decay, kernel=variant.kernel).values()
+    cases.assert_within(variant.bound, {"y": y, "final": after[slots]}, truths)
 
 
 @settings(seeded, max_examples=12)

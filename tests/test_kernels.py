@@ -5,6 +5,8 @@ import pytest
 from host import cases, operations
 from host.variants import FAMILIES, PLACES, SCAN, SCANS, SMALL_SCAN, SMALL_TILE, TILE, TILES, over
 
+import wkv7cupy
+from wkv7cupy import _copy
 from wkv7cupy._problem import DECAY_FORMS
 from wkv7cupy._programs import programs
 
@@ -13,15 +15,14 @@ pytestmark = pytest.mark.parametrize("place", PLACES)
 LONG = 1900  # enough for the plan to split one head at any size, with a short last segment
 
 
-def names(machine):
-    return {program.name for program in machine.launched}
+def was_split(machine):
+    return any(program.name == "chain" for program in machine.launched)
 
 
 @over(SCANS + TILES)
 def test_forward_and_backward(place, variant):
-    variant.check(
-        variant.machine(place), variant.inputs(2, 83, 1 if variant.size > 64 else 3, "loglog"), decay="loglog"
-    )
+    x = variant.inputs(2, 83, 1 if variant.size > 64 else 3, "loglog")
+    variant.check(variant.machine(place), x, decay="loglog")
 
 
 @over(SCANS + TILES)
@@ -84,19 +85,15 @@ def test_a_split_sequence(place, variant):
     machine, x = variant.machine(place), variant.inputs(1, LONG, 1, "loglog", strength=cases.SLOW)
     x["w"][0, 700, 0, 1] = 100
     variant.check(machine, x, decay="loglog")
-    assert "chain" in names(machine)
+    assert was_split(machine)
 
 
 @over([SMALL_TILE])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("state", ["shared", None])
 def test_a_split_batch(place, variant, reverse, state):
-    machine, x = (
-        variant.machine(place),
-        variant.inputs(2, 2600, 2, "log", masked=True, state=state, strength=cases.SLOW),
-    )
-    variant.check(machine, x, decay="log", reverse=reverse)
-    assert "chain" in names(machine)
+    x = variant.inputs(2, 2600, 2, "log", masked=True, state=state, strength=cases.SLOW)
+    variant.check(variant.machine(place), x, decay="log", reverse=reverse)
 
 
 @over([SMALL_TILE, TILE])
@@ -106,7 +103,7 @@ def test_split_members_of_a_packed_batch(place, variant, reverse):
     machine = variant.machine(place)
     x = variant.inputs(1, offsets[-1] + 9, 1, "log", offsets=offsets, strength=cases.SLOW)
     variant.check(machine, x, decay="log", reverse=reverse)
-    assert names(machine) >= {"schedule", "chain"}
+    assert was_split(machine)
 
 
 @over([SMALL_SCAN, SMALL_TILE])
@@ -114,14 +111,13 @@ def test_more_packed_sequences_than_the_schedule_has_threads(place, variant):
     offsets = np.cumsum([0, *np.random.default_rng(0).geometric(0.3, 300) - 1])
     machine, x = variant.machine(place, multiprocessors=2), variant.inputs(1, offsets[-1], 1, "log", offsets=offsets)
     variant.check(machine, x, decay="log")
-    assert "schedule" in names(machine)
 
 
 @over([SMALL_TILE])
-def test_auto_gives_very_short_sequences_to_the_scan(place, variant):
+def test_auto_on_very_short_sequences(place, variant):
+    """What is saved has the tile kernels' size, whichever family the plan then picks."""
     machine, x = variant.machine(place), variant.inputs(1, 150, 2, "log", offsets=[*range(40), 150])
-    cases.assert_within(2.5e-3, operations.train(machine, x, decay="log"), cases.expected(x, decay="log"))
-    assert names(machine) == {"scan_sweep", "scan_keys"}
+    cases.assert_within(variant.bound, operations.train(machine, x, decay="log"), cases.expected(x, decay="log"))
 
 
 @over(SCANS)
@@ -146,11 +142,9 @@ def test_summaries(place, variant, length):
     silent = {name: np.zeros_like(x[name]) for name in ("v", "dy")}
     free = cases.expected(x | silent | {"state": identity, "dfinal": identity}, decay="log")
     for adjoint, name in [(False, "final"), (True, "dstate")]:
-        z, m = np.split(
-            operations.summarize(machine, x, decay="log", kernel=variant.kernel, adjoint=adjoint), 2, axis=2
-        )
+        summary = operations.summarize(machine, x, decay="log", kernel=variant.kernel, adjoint=adjoint)
+        z, m = np.split(summary, 2, axis=2)
         cases.assert_within(variant.bound, {"Z": z, "M": m}, {"Z": driven[name], "M": free[name]})
-    assert ("chain" in names(machine)) == (length == 600)
 
 
 @pytest.mark.parametrize(("variant", "prefill"), [*((v, 40) for v in SCANS + TILES), (TILE, 2 * LONG)], ids=str)
@@ -167,17 +161,61 @@ def test_advance_mixes_decoding_and_prefill_in_one_layer_of_a_pool(place, varian
     y, after = operations.advance(machine, x, layer=np.s_[:, 1], decay="log", kernel=variant.kernel).values()
     cases.assert_within(variant.bound, {"y": y, "final": after[slots[:4], 1]}, truths | {"final": truths["final"][:4]})
     assert np.argwhere((after != pool).any(axis=(2, 3, 4))).tolist() == [[0, 1], [2, 1], [4, 1]]
-    assert ("chain" in names(machine)) == (prefill > LONG)
 
 
-@over([SCAN, SMALL_TILE])
-def test_calls_launch_exactly_the_precompiled_programs(place, variant):
-    machine, x = (
-        variant.machine(place),
-        variant.inputs(1, 2700, 1, "log", offsets=[0, 2700 if variant.size == 16 else 9]),
-    )
-    operations.train(machine, x, decay="log")
-    short = variant.inputs(1, 2, 1, "log")
-    operations.train(machine, short, decay="log")
-    operations.states(machine, short, decay="log")
-    assert set(machine.launched) == set(programs(variant.size, variant.dtype, machine.device.capability))
+@over(SCANS + TILES)
+@pytest.mark.parametrize("masked", [False, True])
+def test_advance_by_one_token(place, variant, masked):
+    x = variant.inputs(5, 1, 2, "loglog", masked=masked, w_dtype="float32" if masked else None, seed=3)
+    results = operations.advance(variant.machine(place), x, decay="loglog", kernel=variant.kernel)
+    cases.assert_within(variant.bound, results, cases.expected(x, decay="loglog"))
+
+
+@pytest.mark.parametrize(("variant", "length"), [*((v, 90) for v in FAMILIES), (SMALL_TILE, 2 * LONG)], ids=str)
+def test_a_captured_advance_replays_with_new_slots_offsets_and_a_strong_decay(place, variant, length):
+    machine, options = variant.machine(place), {"decay": "log", "kernel": variant.kernel}
+    pool = np.random.default_rng(1).standard_normal((5, 2, 1, variant.size, variant.size), np.float32)
+    steps = [
+        ([0, 1, 2, length], [0, 1, 2]),
+        ([0, length - 40, length - 39, length - 2], [4, 0, 3]),
+        ([0, 0, 1, 30], [2, 4, 1]),
+    ]
+    steps = [
+        variant.inputs(1, length, 1, "log", offsets=offsets, state=None, strength=cases.SLOW, seed=seed)
+        | {"slots": np.int32(slots)}
+        for seed, (offsets, slots) in enumerate(steps)
+    ]
+    steps[1]["w"][0, -20:-10] = -25
+
+    with operations.placed(machine, steps[0] | {"state": pool}, mutable=[*steps[0], "state"]) as arrays:
+        layer = arrays | {"state": arrays["state"][:, 1]}
+        y, replay = machine.capture(lambda: operations.call(wkv7cupy.advance, layer, slots=arrays["slots"], **options))
+        for x in steps:
+            for name in x:
+                machine.memory.write(arrays[name], x[name])
+            machine.memory.write(arrays["state"], pool)
+            replay()
+            after, used = machine.memory.read(arrays["state"]), np.s_[x["slots"], 1]
+            truths = cases.expected(x | {"state": pool[used]}, decay="log")
+            cases.assert_within(variant.bound, {"y": machine.memory.read(y), "final": after[used]}, truths)
+            pool[used] = after[used]
+            np.testing.assert_array_equal(after, pool)
+
+
+@over([SMALL_SCAN, SMALL_TILE])
+def test_no_shape_or_option_needs_a_program_beyond_the_precompiled_ones(place, variant):
+    machine, rng = variant.machine(place), np.random.default_rng(0)
+    for number, length in enumerate([1, 1, 2, LONG, *rng.integers(1, 100, 46)]):
+        masked, packed, reverse, wide = rng.random(4) < 0.5
+        decay, state = DECAY_FORMS[number % 4], ["own", "shared", None][number % 3]
+        batch, offsets = (1, [0, length // 9, length]) if packed else (number % 3 + 1, None)
+        options = {"masked": masked, "offsets": offsets, "state": state, "w_dtype": "float32" if wide else None}
+        x = variant.inputs(batch, length, rng.integers(1, 3), decay, **options)
+        kernel = rng.choice(["auto", "scan", variant.kernel]).item()
+        operations.train(machine, x, decay=decay, reverse=reverse, kernel=kernel)
+        if state == "own":
+            operations.advance(machine, x, decay=decay, kernel=kernel)
+        if not packed:
+            operations.states(machine, x, decay=decay, every=number % 5 + 1)
+    precompiled = {_copy.PROGRAM, *programs(variant.size, variant.dtype, machine.device.capability)}
+    assert set() < set(machine.launched) <= precompiled

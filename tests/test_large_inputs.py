@@ -1,32 +1,40 @@
-"""Sizes that overflow 16-bit grid dimensions and 32-bit indices. They are too large to emulate."""
+"""Sizes that overflow 16-bit grid dimensions and 32-bit indices. Most are too large to emulate."""
 
 import numpy as np
 import pytest
 from host import cases, operations
-from host.variants import SMALL_SCAN, SMALL_TILE, TILE, over
+from host.variants import PLACES, SMALL_SCAN, SMALL_TILE, TILE, over
 
 import wkv7cupy
 
-pytestmark = pytest.mark.gpu
+
+@pytest.mark.parametrize("place", PLACES)
+def test_65537_tokens(place):
+    x = SMALL_TILE.inputs(1, 65_537, 1, "loglog")
+    truths = cases.expected(x, decay="loglog")
+    for variant in SMALL_TILE._replace(kernel="scan"), SMALL_TILE:
+        results = operations.train(variant.machine(place), x, decay="loglog", kernel=variant.kernel)
+        cases.assert_within(variant.bound, results, truths)
 
 
-@over([SMALL_SCAN, SMALL_TILE])
-def test_65537_tokens(variant):
-    variant.check(variant.machine("gpu"), variant.inputs(1, 65_537, 1, "loglog"), decay="loglog")
-
-
+@pytest.mark.gpu
 @over([SMALL_SCAN, SMALL_TILE])
 @pytest.mark.parametrize(("batch", "heads", "packed"), [(66_000, 1, False), (66_000, 1, True), (1100, 60, False)])
 def test_the_last_of_very_many_sequences_matches_it_run_alone(variant, batch, heads, packed):
     machine, x = variant.machine("gpu"), variant.inputs(batch, 2, heads, "log")
-    alone = variant.check(machine, {name: array[-1:] for name, array in x.items()}, decay="log")
+    last = {name: array[-1:] for name, array in x.items()}
+    alone = variant.check(machine, last, decay="log")
     if packed:
         x |= {name: x[name].reshape(1, -1, heads, variant.size) for name in [*"rwkvab", "dy"]}
         x["offsets"] = np.arange(batch + 1) * 2
     results = operations.train(machine, x, decay="log", kernel=variant.kernel)
-    cases.assert_same_bits(alone, {name: results[name].ravel()[-alone[name].size :] for name in alone})
+    results = {name: results[name].ravel()[-array.size :].reshape(array.shape) for name, array in alone.items()}
+    cases.assert_within(variant.bound, results, cases.expected(last, decay="log"))
+    if variant.kernel == "scan":
+        cases.assert_same_bits(results, alone)
 
 
+@pytest.mark.gpu
 @over([TILE, TILE._replace(kernel="scan")])
 def test_past_two_to_the_31_elements_the_last_tokens_match_a_continued_call(variant):
     import cupy

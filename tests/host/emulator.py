@@ -59,6 +59,12 @@ class Emulator:
         ):
             yield
 
+    def capture(self, function):
+        """Records a call as a CUDA graph would. Returns its result, still unwritten, and a function that replays it."""
+        with mock.patch.object(_launch, "enqueue") as recorded:
+            result = function()
+        return result, lambda: [self.enqueue(*call.args) for call in recorded.call_args_list]
+
     def enqueue(self, launches, arguments, device, stream):
         for launch in launches:
             self.launch(launch.program, launch.blocks, launch.parameters(arguments))

@@ -21,7 +21,7 @@ class GpuMemory:
 
     def allocate(self, size):
         block = cupy.get_default_memory_pool().malloc(BAND + size + BAND)
-        block.memset(POISON, BAND + size + BAND)
+        block.memset_async(POISON, BAND + size + BAND, cupy.cuda.get_current_stream())
         self._blocks.append((block, size))
         return block + BAND
 
@@ -31,6 +31,9 @@ class GpuMemory:
 
     def read(self, array):
         return array.get()
+
+    def write(self, array, values):
+        array.set(np.ascontiguousarray(values))
 
     def overruns(self):
         return [
@@ -60,3 +63,12 @@ class Gpu:
             mock.patch.multiple(_launch, properties=lambda device: self.device, enqueue=enqueue),
         ):
             yield
+
+    def capture(self, function):
+        """Records a call in a CUDA graph. Returns its result, still unwritten, and a function that replays it."""
+        function()  # compiles
+        cupy.cuda.runtime.deviceSynchronize()
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            result = function()
+            return result, stream.end_capture().launch

@@ -40,6 +40,9 @@ class Memory:
     def read(self, array):
         return array.copy()
 
+    def write(self, array, values):
+        array[...] = values
+
     def locate(self, address):
         for name, pages, start, size in self._buffers:
             if -FENCE <= address - pages.ctypes.data < len(pages) + FENCE:
