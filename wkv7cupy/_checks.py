@@ -14,6 +14,7 @@ from ._problem import DECAY_FORMS, ELEMENT_TYPES, TILE_HEAD_SIZES, Problem
 
 CPU = -1
 MAX_HEAD_SIZE = 256
+MAX_COUNT = 2_000_000_000  # of what the kernels count in 32 bits
 KERNELS = ("auto", "scan", "tile")
 FLOAT_TYPES = (*ELEMENT_TYPES, "float64")
 INTEGER_TYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -73,7 +74,15 @@ def check(
     return Problem(batch, length, heads, size, first.dtype, w.dtype, decay, kernel, sequences, packed, reverse, every)
 
 
-_remembered = functools.lru_cache(maxsize=4096)(check)
+@functools.lru_cache(maxsize=4096)
+def _remembered(operation: str, tokens: tuple[Description, ...], *others: Any) -> Problem:
+    problem = check(operation, tokens, *others)
+    # Not part of `check`, where it would put an upper bound on a tracer's symbolic lengths.
+    counts = {"T": problem.length, "sequences × H": problem.sequences * problem.heads, "every": problem.every}
+    for name, count in counts.items():
+        if count > MAX_COUNT and tokens[0][2] != CPU:
+            raise ValueError(f"{name} is {count}, but on a GPU must be at most {MAX_COUNT}")
+    return problem
 
 
 def cached_check(*arguments: Any) -> Problem:

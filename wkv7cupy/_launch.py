@@ -6,6 +6,7 @@ no device is touched but the one named.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import logging
 import os
@@ -13,9 +14,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from . import _runtime
 from ._problem import Device
@@ -29,12 +28,6 @@ _PATIENCE_SECONDS = 1.0
 
 _kernels: dict[tuple[Program, int], Any] = {}
 _loading = threading.Lock()
-
-
-class _Stream(NamedTuple):
-    """All that a launch reads of a stream. CuPy 13 and 14 share no class for one that they did not create."""
-
-    ptr: int
 
 
 @functools.cache
@@ -53,17 +46,20 @@ def is_capturing(device: int, stream: int) -> bool:
 
 def enqueue(launches: Sequence[Launch], arguments: Mapping[str, int], device: int, stream: int) -> None:
     """Launch in order, first compiling whatever has not been."""
-    if _runtime.cupy().cuda.driver.ctxGetCurrent() != _context(device):
+    driver = _runtime.cupy().cuda.driver
+    if driver.ctxGetCurrent() != _context(device):
         with current(device):
             return enqueue(launches, arguments, device, stream)
     kernels: list[Any] = [_kernels.get((launch.program, device)) for launch in launches]
     if None in kernels:
         kernels = load_at_first_use([launch.program for launch in launches], device)
-    queue = _Stream(stream)
+    # The driver's own call takes any library's stream as it is, and saves microseconds over CuPy's wrapper.
     for launch, kernel in zip(launches, kernels):
-        program, parameters = launch.program, launch.parameters(arguments)
-        struct = np.frombuffer(parameters, _opaque(len(parameters)))
-        kernel((launch.blocks,), (program.threads,), (struct,), shared_mem=program.shared_bytes, stream=queue)
+        program, pointer = launch.program, ctypes.c_char_p(launch.parameters(arguments))
+        pointers = ctypes.addressof(pointer)  # a list of one, since every kernel takes one struct
+        driver.launchKernel(
+            kernel.ptr, launch.blocks, 1, 1, program.threads, 1, 1, program.shared_bytes, stream, pointers, 0
+        )
 
 
 @contextmanager
@@ -104,27 +100,29 @@ def translation_unit(program: Program) -> tuple[str, tuple[str, ...]]:
     """Return the source and options that CuPy gets.
 
     The macros go in the source, because for each new set of options CuPy runs NVRTC once even if its cache is warm.
+    CuPy writes the source to a file in the locale's encoding, so the symbols in its comments are left out.
     """
     macros = "".join(f"#define {name} {value}\n" for name, value in program.defines)
-    return macros + program.source(), tuple(option for option in program.options if not option.startswith("-D"))
+    source = program.source().encode("ascii", "ignore").decode()
+    return macros + source, tuple(option for option in program.options if not option.startswith("-D"))
 
 
 def _compile(device: int, program: Program) -> Any:
     cupy = _runtime.cupy()
     code, options = translation_unit(program)
     try:
-        cupy.cuda.runtime.setDevice(device)  # for this worker thread only
-        kernel = cupy.RawModule(code=code, options=options).get_function(program.name)
-        if program.shared_bytes > _DEFAULT_SHARED_BYTES:
-            kernel.max_dynamic_shared_size_bytes = program.shared_bytes
-            kernel.preferred_shared_memory_carveout = 100
+        with current(device):
+            kernel = cupy.RawModule(code=code, options=options).get_function(program.name)
+            if program.shared_bytes > _DEFAULT_SHARED_BYTES:
+                kernel.max_dynamic_shared_size_bytes = program.shared_bytes
+                kernel.preferred_shared_memory_carveout = 100
+            return kernel.kernel
     except Exception as error:
         major, minor = _runtime.nvrtc_version()
         raise RuntimeError(
             f"The kernel {program.name} did not compile and load for sm_{properties(device).capability} with NVRTC "
             f"{major}.{minor}. {type(error).__name__}: {error}"
         ) from error
-    return kernel
 
 
 @functools.cache
@@ -140,12 +138,6 @@ def _context(device: int) -> int:
 
     with ThreadPoolExecutor(1) as worker:
         return worker.submit(find).result()
-
-
-@functools.cache
-def _opaque(size: int) -> np.dtype:
-    """CuPy passes a NumPy array of one element by value."""
-    return np.dtype((np.void, size))
 
 
 @functools.cache  # once in a process

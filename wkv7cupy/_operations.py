@@ -92,13 +92,13 @@ def advance(
     """Return `y`, and update `pool` in place."""
     shape = pool.shape
     stride = _checks.check_pool_strides(shape, kind.strides(pool))
+    if slots is not None:
+        slots, wide = _indices(kind, "slots", slots, tokens[0], _checks.check_slot_values, shape[0])
     inputs, integers = _inputs(kind, problem, "advance", tokens, None, mask, offsets)
     inputs["state"] = inputs["final"] = pool
     integers["state_stride"], integers["pool_size"] = stride, shape[0]
     if slots is not None:
-        inputs["slots"], integers["slots_wide"] = _indices(
-            kind, "slots", slots, tokens[0], _checks.check_slot_values, shape[0]
-        )
+        inputs["slots"], integers["slots_wide"] = slots, wide
     return kind.execute("advance", problem, inputs, integers, {"y": (problem[:4], problem.dtype)})["y"]
 
 
@@ -152,7 +152,10 @@ def _inputs(
     offsets: Array | None,
 ) -> tuple[dict[str, Array], dict[str, int]]:
     """Return the arrays that the kernels read, and the integers that say how."""
-    inputs, integers = {}, {}
+    inputs: dict[str, Array] = {}
+    integers: dict[str, int] = {}
+    if offsets is not None:  # first, so that bad values are refused before any copy is launched
+        inputs["offsets"], integers["offsets_wide"] = place_offsets(kind, problem, offsets, tokens[0])
     dense, dtype = kind.dense, problem.dtype
     for name, x in zip(_checks.TOKENS[operation], tokens):
         inputs[name] = dense(x, problem.w_dtype if name == "w" else dtype, TOKEN_ALIGNMENT)
@@ -161,8 +164,6 @@ def _inputs(
         integers["state_stride"] = 0 if _is_shared(problem, state) else problem.heads * problem.size**2
     if mask is not None:
         inputs["mask"] = dense(mask, "bool")
-    if offsets is not None:
-        inputs["offsets"], integers["offsets_wide"] = place_offsets(kind, problem, offsets, tokens[0])
     return inputs, integers
 
 

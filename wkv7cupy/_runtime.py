@@ -8,11 +8,17 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-_OLDEST_GPU = {13: 75, 12: 50, 11: 37}  # by CUDA version
+# By CUDA version. The packages are those of the extras, named so that the command works however wkv7cupy was installed.
+_OLDEST_GPU = {13: 75, 12: 50, 11: 37}
+_PACKAGES = {
+    13: 'cupy-cuda13x "nvidia-cuda-nvrtc==13.*" "nvidia-cuda-runtime==13.*"',
+    12: "cupy-cuda12x nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12",
+    11: "cupy-cuda11x nvidia-cuda-nvrtc-cu11",
+}
 
 
 def _install(major: int) -> str:
-    return f'pip install ".[cuda{major}]"'
+    return f"`pip install {_PACKAGES[min(max(major, 11), 13)]}`"
 
 
 @functools.cache
@@ -22,12 +28,12 @@ def cupy() -> Any:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             raise RuntimeError(
-                f"CuPy is not installed. In wkv7cupy's source folder, run {_install(13)} "
-                "(cuda12 or cuda11 if nvidia-smi shows an older CUDA version)."
+                f"CuPy is not installed. If nvidia-smi shows CUDA 13, run {_install(13)}. For CUDA 12 or a GPU before "
+                f"sm_75, run {_install(12)}. For CUDA 11 or sm_37, run {_install(11)}."
             ) from None
         advice = "Point CUPY_CACHE_DIR at a folder that you can write to."
         if not isinstance(error, OSError):
-            advice = f"Uninstall every cupy package, then in wkv7cupy's source folder run {_install(13)} (or cuda12)."
+            advice = f"Uninstall every cupy package, then for CUDA 13 run {_install(13)}."
         raise RuntimeError(f"CuPy failed to import. {advice} {type(error).__name__}: {error}") from error
     return cupy
 
@@ -50,7 +56,7 @@ def device_count() -> int:
         elif driver < _cuda_major():
             advice = (
                 f"The driver supports CUDA {driver}, but CuPy was built for CUDA {_cuda_major()}. Update the driver, "
-                f"or run pip uninstall cupy-cuda{_cuda_major()}x and, in wkv7cupy's source folder, {_install(driver)}."
+                f"or run `pip uninstall cupy-cuda{_cuda_major()}x` and {_install(driver)}."
             )
         else:
             advice = (
@@ -74,8 +80,7 @@ def nvrtc_version() -> tuple[int, int]:
         return cupy().cuda.nvrtc.getVersion()
     except Exception as error:
         raise RuntimeError(
-            f"NVRTC, which compiles the kernels, did not load. In wkv7cupy's source folder, run {_install(major)}. "
-            f"{type(error).__name__}: {error}"
+            f"NVRTC, which compiles the kernels, did not load. Run {_install(major)}. {type(error).__name__}: {error}"
         ) from error
 
 
@@ -95,6 +100,6 @@ def check_compiler(capability: int) -> None:
         wanted = 12 if capability >= _OLDEST_GPU[12] else 11
         raise RuntimeError(
             f"NVRTC {major}.{minor} compiles for sm_{_OLDEST_GPU[major]} and up, but this GPU is sm_{capability}. "
-            f"Uninstall CUDA {major}'s CuPy and NVRTC, which even an older CuPy loads if it finds it, then in "
-            f"wkv7cupy's source folder run {_install(wanted)}."
+            f"Uninstall CUDA {major}'s CuPy and NVRTC, which even an older CuPy loads if it finds it, then run "
+            f"{_install(wanted)}."
         )

@@ -29,7 +29,8 @@ def kind_of(name: str, x: Any) -> Kind:
         raise TypeError(
             f"{name} is a {type_name(x)}, but must be a NumPy, CuPy, PyTorch or JAX array, or have __dlpack__"
         )
-    if not dlpack.is_on_gpu(x):
+    is_cupy = "cupy" in sys.modules and isinstance(x, sys.modules["cupy"].ndarray)
+    if not is_cupy and not dlpack.is_on_gpu(x):
         return NUMPY
     import wkv7cupy._arrays.cupy as cupy_arrays
 

@@ -46,9 +46,9 @@ class CuPy(EagerKind):
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
         if like.data.device_id == cupy.cuda.runtime.getDevice():
-            return cupy.empty(shape, np.dtype(dtype))
+            return cupy.ndarray(shape, dtype)
         with _launch.current(like.data.device_id):
-            return cupy.empty(shape, np.dtype(dtype))
+            return cupy.ndarray(shape, dtype)
 
     def address(self, x: Array) -> int:
         return x.data.ptr

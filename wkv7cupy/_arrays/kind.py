@@ -17,6 +17,7 @@ from .._checks import CPU, Description
 from .._operations import Array, Results
 from .._problem import Problem
 from ..reference import Gradients
+from . import dlpack
 
 
 class Kind(ABC):
@@ -74,6 +75,8 @@ class Kind(ABC):
         """Return `cu_seqlens` or `slots` as an array of this kind or of NumPy's."""
         if x is None or isinstance(x, self.array_type):
             return x
+        if dlpack.is_foreign(x) and not dlpack.is_on_gpu(x):
+            x = dlpack.to_numpy(x)
         (x,) = self.adopt(x)
         return x if isinstance(x, self.array_type) else _checks.host_integers(name, x)
 
@@ -127,9 +130,8 @@ class Kind(ABC):
         kernel: str,
     ) -> tuple[Array, Array | None]:
         problem = self.check("forward", tokens, state, decay, mask, offsets, None, kernel, reverse)
-        return _operations.forward(self, problem, tokens, state, mask, offsets, return_state=return_state, save=False)[
-            :2
-        ]
+        call = (self, problem, tokens, state, mask, offsets)
+        return _operations.forward(*call, return_state=return_state, save=False)[:2]
 
     def vjp(
         self,
