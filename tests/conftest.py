@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -14,3 +15,18 @@ def pytest_runtest_setup(item):
         # Only a missing device skips: kernels that do not compile on one must fail.
         if (found := wkv7cupy.info()).device_name is None:
             pytest.skip(f"needs a GPU: {found.problem}")
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    """A fake CuPy with several GPUs, in the real one's place."""
+    import fake_cupy
+
+    yield fake_cupy.install(monkeypatch)
+    fake_cupy.forget_the_runtime()
+
+
+@pytest.fixture(params=["fake", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cupy(request):
+    """CuPy on a GPU, and its fake everywhere."""
+    return request.getfixturevalue("fake") if request.param == "fake" else importlib.import_module("cupy")
