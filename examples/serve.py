@@ -49,7 +49,7 @@ class Graph:
 
     def __init__(self, function: Callable[[], Any]) -> None:
         function()  # compiles what it needs, which a capture must not do
-        # Replays use the scratch memory that the capture freed, so no other array may be given it: hence a private pool.
+        # Replays use the scratch memory that the capture freed. A private pool keeps other arrays out of it.
         self.memory = xp.cuda.MemoryPool()
         with xp.cuda.Stream(non_blocking=True) as stream, xp.cuda.using_allocator(self.memory.malloc):
             stream.begin_capture()

@@ -9,7 +9,9 @@ from __future__ import annotations
 import argparse
 import math
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
+from statistics import fmean
 
 import matplotlib.pyplot as plt
 import torch
@@ -150,13 +152,17 @@ def sample(model: Model, prompt: Tensor, count: int) -> str:
     return bytes(torch.cat(tokens, 1)[0].tolist()).decode(errors="replace")
 
 
+def running_mean(values: list[float], count: int) -> list[float]:
+    return [fmean(values[max(end - count, 0) : end]) for end in range(1, len(values) + 1)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="any text file")
     kernels = ["auto", "tile", "scan", "off"] if GPU else ["auto", "off"]
     parser.add_argument("--kernel", nargs="+", choices=kernels, default=["auto"], help="off zeroes WKV7's output")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=600 if GPU else 150)
+    parser.add_argument("--steps", type=int, default=500 if GPU else 150)
     parser.add_argument("--batch", type=int, default=32 if GPU else 8)
     parser.add_argument("--length", type=int, default=256 if GPU else 64, help="bytes in a training sequence")
     parser.add_argument("--heads", type=int, default=4 if GPU else 1, help=f"each adds {HEAD_SIZE} channels")
@@ -167,16 +173,18 @@ def main() -> None:
         parser.error("--steps, --batch, --length, --heads and --layers must be at least 1")
     if not options.text.is_file() or options.text.stat().st_size <= options.length:
         parser.error(f"{options.text} must be a file of more than {options.length} bytes")
+    if not options.plot.parent.is_dir():
+        parser.error(f"cannot write {options.plot}: there is no folder {options.plot.parent}")
     text = torch.frombuffer(bytearray(options.text.read_bytes()), dtype=torch.uint8).to(DEVICE)
 
-    for kernel in options.kernel:
+    for kernel, style in zip(options.kernel, cycle(["-", "--", "-."])):
         torch.manual_seed(options.seed)
         model = Model(options.heads * HEAD_SIZE, options.layers, kernel).to(DEVICE)
         losses = train(model, text, options.steps, options.batch, options.length)
         last = losses[-math.ceil(len(losses) / 10) :]
-        result = f"{kernel}: {sum(last) / len(last):.4f} bits per byte"
+        result = f"{kernel}: {fmean(last):.4f} bits per byte"
         print(f"{result} over the last {len(last)} steps\n{sample(model, text[:32], 200)}\n")
-        plt.plot(losses, label=result, linewidth=0.8)
+        plt.plot(running_mean(losses, 10), style, label=result)
     plt.gca().set(xlabel="step", ylabel="training loss, bits per byte", yscale="log", title=options.text.name)
     plt.gca().yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}")
     plt.legend()

@@ -61,6 +61,8 @@ def from_jax(_: Bench) -> Iterator[Row]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # CuPy needs the GPU's memory too
     import jax
 
+    if jax.default_backend() != "gpu":
+        raise ModuleNotFoundError('JAX has no CUDA plugin: pip install "jax[cuda13]"')
     x = Inputs(HEADLINE)
     synchronize()
     *tokens, dy = (jax.numpy.from_dlpack(t.view(np.int16)).view(x.dy.dtype) for t in (*x.tokens, x.dy))
