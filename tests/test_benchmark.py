@@ -82,7 +82,9 @@ def test_peers_stand_beside_the_floor_in_the_table_and_the_plot(benchmark, tmp_p
 @pytest.mark.parametrize("section", ["sequences", "decay", "length", "advance", "torch", "jax"])
 def test_a_section_checks_every_row(benchmark, monkeypatch, section):
     if section == "jax":
-        monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+        if importlib.import_module("jax").default_backend() != "cpu":
+            pytest.skip("JAX would move NumPy's arrays to the GPU")
+        monkeypatch.setattr("jax.devices", lambda: [SimpleNamespace(platform="gpu")])
     status, results = benchmark(section)
     assert status == 0
     assert max(row["error"] for row in results["sections"][section]) < 2.5e-3

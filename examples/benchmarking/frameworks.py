@@ -61,7 +61,7 @@ def from_jax(_: Bench) -> Iterator[Row]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # CuPy needs the GPU's memory too
     import jax
 
-    if jax.default_backend() != "gpu":
+    if jax.devices()[0].platform != "gpu":
         raise ModuleNotFoundError('JAX has no CUDA plugin: pip install "jax[cuda13]"')
     x = Inputs(HEADLINE)
     synchronize()
