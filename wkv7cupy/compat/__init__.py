@@ -2,13 +2,13 @@
 
 from ._fla import chunk_rwkv7, fused_mul_recurrent_rwkv7
 from ._rwkv_block import register_ops
-from ._rwkv_lm import RUN_CUDA_RWKV7g, RWKV7_CLAMPW_CUDA, RWKV7_OP
+from ._rwkv_lm import RWKV7_CLAMPW_CUDA, RWKV7_OP, RUN_CUDA_RWKV7g
 from ._wind import attn_chunked_cuda
 
 __all__ = [
-    "RUN_CUDA_RWKV7g",
     "RWKV7_CLAMPW_CUDA",
     "RWKV7_OP",
+    "RUN_CUDA_RWKV7g",
     "attn_chunked_cuda",
     "chunk_rwkv7",
     "fused_mul_recurrent_rwkv7",

@@ -45,15 +45,15 @@ _library.impl("flat_advance", _flat_advance, "CompositeImplicitAutograd")
 
 
 def RUN_CUDA_RWKV7g(q: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, head_size: int = 64) -> Tensor:
-    """`[B, T, C]` tokens with log-log decay. Returns `y`."""
+    """`[B, T, C]` tokens with log-log decay. Return `y`."""
     return torch.ops.wkv7cupy.flat_wkv7(q, w, k, v, a, b, head_size, "loglog")
 
 
 def RWKV7_CLAMPW_CUDA(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, head_size: int = 64) -> Tensor:
-    """`[B, T, C]` tokens with logit decay. Returns `y`."""
+    """`[B, T, C]` tokens with logit decay. Return `y`."""
     return torch.ops.wkv7cupy.flat_wkv7(r, w, k, v, a, b, head_size, "logit")
 
 
 def RWKV7_OP(state: Tensor, r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`[T, C]` tokens with log-log decay. Updates the float32 `[H, N, N]` state in place and returns `y`."""
+    """`[T, C]` tokens with log-log decay. Update the float32 `[H, N, N]` state in place and return `y`."""
     return torch.ops.wkv7cupy.flat_advance(state, r, w, k, v, a, b)
