@@ -49,6 +49,8 @@ def test_all_seven_gradients_from_both_outputs(device, dtype):
     inputs = make_inputs(device, dtype)
     results = differentiate(wkv7, inputs)
     assert_close(results, expected(inputs, decay="loglog"), BOUNDS[dtype])
+    with Recorder():
+        assert_equal(differentiate(wkv7, inputs), results)
     assert [(x.dtype, x.device) for x in results] == [(x.dtype, x.device) for x in (inputs[0], inputs[6], *inputs)]
 
 
@@ -117,7 +119,7 @@ def test_opcheck(device, name):
         "forward": (*leaves(inputs), *plain, True, True),
         "forward with options": (*leaves(inputs[:6]), None, *packed, False, True),
         "backward": (*inputs, *packed, None, inputs[0].clone(), None),
-        "advance": (*inputs, "loglog", mask, offsets, torch.tensor([-1, 0], device=device), "auto"),
+        "advance": (*inputs, mask, offsets, torch.tensor([-1, 0], device=device), "loglog", "auto"),
         "states": (*inputs[1:], "loglog", mask, 32),
     }
     # opcheck compares every result of two runs, and the padding in what a forward pass saves is never written.

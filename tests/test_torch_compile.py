@@ -119,3 +119,10 @@ def test_tracing_for_a_gpu_sizes_what_is_saved_without_fixing_the_length(dtype):
     for count in (5, 64, 1000):
         want = _plan.saved_bytes(Problem(2, count, 3, 64, dtype, dtype, "log", "auto", 2))
         assert size.node.expr.subs(length.node.expr, count) == want
+
+
+def test_dynamo_traces_a_call_on_gpu_tensors():
+    with FakeTensorMode():
+        inputs = tuple(torch.empty(x.shape, dtype=x.dtype, device="cuda:1") for x in make_inputs(dtype=torch.bfloat16))
+    graph = torch.export.export(Layer(), inputs, strict=True).graph
+    assert graph.find_nodes(op="call_function", target=torch.ops.wkv7cupy.forward.default)

@@ -115,7 +115,7 @@ def test_a_profile_shows_no_copy_or_synchronisation():
     end = next(event.time_range.end for event in on_host if event.name == "work")  # the profiler synchronises later
     calls = {event.name for event in on_host if event.time_range.start < end}
     kernels = {event.name for event in events if event.device_type == torch.autograd.DeviceType.CUDA}
-    assert {"wkv7cupy::forward", "wkv7cupy::backward"} <= calls
+    assert {"WKV7", "WKV7Backward"} <= calls
     assert any(name.startswith("tile_") for name in kernels), kernels
     assert not [name for name in calls | kernels if re.search("(?i)copy|memcpy|memset|fill|synchroniz|at::", name)]
 

@@ -25,7 +25,7 @@ def make_inputs(device="cpu", dtype=torch.float32, shape=SHAPE, seed=0, sequence
     """The tokens and a state."""
     batch, _, heads, size = shape
     state_dtype = torch.promote_types(dtype, torch.float32)
-    state = random((batch if sequences is None else sequences, heads, size, size), device, state_dtype, seed + 1)
+    state = 4 * random((batch if sequences is None else sequences, heads, size, size), device, state_dtype, seed + 1)
     return [*make_tokens(device, dtype, shape, seed), state]
 
 

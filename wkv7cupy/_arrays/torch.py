@@ -1,8 +1,4 @@
-"""The public calls on PyTorch tensors: autocast, and the way to the registered operators.
-
-The dispatcher costs more than a whole step of decoding. So a call goes straight to the operation when there is nothing
-to differentiate and nothing that could tell the difference.
-"""
+"""The public calls on PyTorch tensors: autocast, and the choice between a registered operator and its eager twin."""
 
 from __future__ import annotations
 
@@ -13,22 +9,27 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import _checks, _operations
+from .. import _checks
+from . import torch_eager as eager
 from . import torch_operators as operators
 from .torch_tensors import Tensors
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
-_ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 class Torch(Tensors):
+    """Each call validates before it reaches an operator, whose own complaints about a wrong type would be obscure."""
+
     def is_tracing(self) -> bool:
         return torch.compiler.is_compiling()
 
     def adopt_indices(self, name: str, x: Any) -> Any:
         if x is None or isinstance(x, Tensor):
             return x
-        return torch.as_tensor(x, device="cpu") if self.is_tracing() else _checks.host_integers(name, x)
+        if self.is_tracing():
+            return torch.as_tensor(x, device="cpu")
+        values: Any = super().adopt_indices(name, x)
+        return torch.from_numpy(values.astype(values.dtype.name)) if values.dtype.kind in "iu" else values
 
     def wkv7(
         self,
@@ -36,20 +37,21 @@ class Torch(Tensors):
         state: Tensor | None,
         decay: str,
         mask: Tensor | None,
-        offsets: Any,
+        offsets: Tensor | None,
         reverse: bool,
         return_state: bool,
         kernel: str,
     ) -> tuple[Tensor, Tensor | None]:
         tokens = autocast("forward", tokens)
-        problem = self.check("forward", tokens, state, decay, mask, offsets, None, kernel, reverse)
-        inputs = (*tokens, state)
-        save = needs_gradient(inputs)
-        if not save and _is_unobserved(inputs):
-            call = self, problem, tokens, state, mask, offsets
-            return _operations.forward(*call, return_state=return_state, save=False)[:2]
-        y, final, _ = operators.forward(*inputs, mask, _tensor(offsets), decay, kernel, reverse, return_state, save)
-        return y, final if return_state else None
+        arrays, options = (*tokens, state, mask, offsets), (decay, kernel, reverse, return_state)
+        if not eager.is_unobserved(arrays):
+            self.check("forward", tokens, state, decay, mask, offsets, None, kernel, reverse)
+            y, final, _ = operators.forward(*arrays, *options, needs_gradient(arrays[:7]))
+            return y, final if return_state else None
+        if needs_gradient(arrays[:7]):
+            return operators.WKV7.apply(options, *arrays)
+        out = eager.run(operators.run_forward, arrays, (*options, False))
+        return out["y"], out.get("final")
 
     def vjp(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError("r is a PyTorch tensor, but vjp is for arrays with no autodiff: use torch.autograd on wkv7")
@@ -60,21 +62,21 @@ class Torch(Tensors):
         pool: Tensor,
         decay: str,
         mask: Tensor | None,
-        offsets: Any,
-        slots: Any,
+        offsets: Tensor | None,
+        slots: Tensor | None,
         kernel: str,
     ) -> Tensor:
         tokens = autocast("advance", tokens)
-        problem = self.check("advance", tokens, pool, decay, mask, offsets, slots, kernel)
-        inputs = (*tokens, pool)
-        if needs_gradient(inputs):
-            name = next(name for name, x in zip((*"rwkvab", "state"), inputs) if x.requires_grad)
+        arrays = (*tokens, pool, mask, offsets, slots)
+        if eager.is_unobserved(arrays) and not needs_gradient(arrays[:7]):
+            y = eager.run(operators.run_advance, arrays, (decay, kernel))["y"]
+            torch._C._increment_version((pool,))  # so that autograd notices if it had kept the old contents
+            return y
+        self.check("advance", tokens, pool, decay, mask, offsets, slots, kernel)
+        if needs_gradient(arrays[:7]):
+            name = next(name for name, x in zip((*"rwkvab", "state"), (*tokens, pool)) if x.requires_grad)
             raise ValueError(f"{name} requires a gradient, but advance has none: use torch.no_grad(), or call wkv7")
-        if not _is_unobserved(inputs):
-            return operators.advance(*inputs, decay, mask, _tensor(offsets), _tensor(slots), kernel)
-        y = _operations.advance(self, problem, tokens, pool, mask, offsets, slots)
-        torch._C._increment_version((pool,))  # so that autograd notices if it had kept the old contents
-        return y
+        return operators.advance(*arrays, decay, kernel)
 
     def states(
         self, tokens: Sequence[Tensor], state: Tensor | None, decay: str, mask: Tensor | None, every: int
@@ -110,22 +112,6 @@ def needs_gradient(inputs: Sequence[Tensor | None]) -> bool:
 
 def _has_tangent(x: Tensor) -> bool:
     return forward_ad.unpack_dual(x).tangent is not None
-
-
-def _is_unobserved(inputs: Sequence[Any]) -> bool:
-    """Whether these are plain memory, with no compiler, tracer, mode or transform waiting to see an operator."""
-    return (
-        not torch.compiler.is_compiling()
-        and _ORDINARY.issuperset(map(type, inputs))
-        and not inputs[0].is_meta
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-    )
-
-
-def _tensor(indices: Any) -> Tensor | None:
-    return indices if indices is None or isinstance(indices, Tensor) else torch.from_numpy(indices)
 
 
 KIND = Torch()

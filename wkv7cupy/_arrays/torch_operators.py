@@ -10,7 +10,28 @@ import torch
 from torch import Tensor
 
 from .. import _operations
-from .torch_tensors import DTYPES, TENSORS
+from . import torch_eager as eager
+from .torch_tensors import DTYPES, TENSORS, Tensors
+
+
+def run_forward(kind: Tensors, *arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    *tokens, state, mask, offsets, decay, kernel, reverse, return_state, save = arguments
+    problem = kind.check("forward", tokens, state, decay, mask, offsets, None, kernel, reverse)
+    return _operations.forward(kind, problem, tokens, state, mask, offsets, return_state=return_state, save=save)
+
+
+def run_backward(kind: Tensors, *arguments: Any) -> tuple[Any, ...]:
+    *tokens, state, mask, offsets, decay, kernel, reverse, saved, dy, dfinal = arguments
+    problem = kind.check("forward", tokens, state, decay, mask, offsets, None, kernel, reverse)
+    call = kind, problem, tokens, state, mask, offsets
+    if saved is None:
+        saved = _operations.forward(*call, return_state=False, save=True)[2]
+    return _operations.backward(*call, saved, dy, dfinal)
+
+
+def run_advance(kind: Tensors, *arguments: Any) -> Tensor:
+    *tokens, pool, mask, offsets, slots, decay, kernel = arguments
+    return kind.advance(tokens, pool, decay, mask, offsets, slots, kernel)
 
 
 def _absent(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -35,9 +56,8 @@ def forward(
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return `y`, the final state, and the bytes that `backward` needs."""
-    arrays = (r, w, k, v, a, b), state, mask, offsets
-    problem = TENSORS.check("forward", arrays[0], state, decay, mask, offsets, None, kernel, reverse)
-    y, final, saved = _operations.forward(TENSORS, problem, *arrays, return_state=return_state, save=save)
+    arrays = r, w, k, v, a, b, state, mask, offsets
+    y, final, saved = run_forward(TENSORS, *arrays, decay, kernel, reverse, return_state, save)
     return y, _absent(r) if final is None else final, _absent(r, torch.uint8) if saved is None else saved
 
 
@@ -70,12 +90,9 @@ def backward(
     dfinal: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the seven gradients. Without `saved`, first run the forward pass again."""
-    arrays = (r, w, k, v, a, b), state, mask, offsets
-    problem = TENSORS.check("forward", arrays[0], state, decay, mask, offsets, None, kernel, reverse)
-    if saved is None:
-        saved = _operations.forward(TENSORS, problem, *arrays, return_state=False, save=True)[2]
-    gradients = _operations.backward(TENSORS, problem, *arrays, saved, dy, dfinal)
-    return gradients._replace(state=_absent(r))[:] if state is None else gradients[:]
+    arrays = r, w, k, v, a, b, state, mask, offsets
+    dr, dw, dk, dv, da, db, dstate = run_backward(TENSORS, *arrays, decay, kernel, reverse, saved, dy, dfinal)
+    return dr, dw, dk, dv, da, db, _absent(r) if dstate is None else dstate
 
 
 @backward.register_fake
@@ -83,21 +100,22 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(_absent(arguments[0]) if x is None else x.new_empty(x.shape) for x in arguments[:7])
 
 
-def _keep(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _keep(ctx: Any, inputs: tuple, output: tuple) -> None:
     *arrays, decay, kernel, reverse, return_state, save = inputs
-    _, final, saved = output
     ctx.options = decay, kernel, reverse
-    ctx.save_for_backward(*arrays, saved if save else None)  # a graph traced for inference can still be trained
+    ctx.save_for_backward(*arrays, output[2] if save else None)  # a graph traced for inference can still be trained
     ctx.set_materialize_grads(False)
-    if not return_state:
-        ctx.mark_non_differentiable(final)
+    if not return_state and output[1] is not None:
+        ctx.mark_non_differentiable(output[1])
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     *arrays, saved = ctx.saved_tensors
     if dy is None:
         dy = arrays[0].new_zeros(arrays[0].shape)
-    gradients = backward(*arrays, *ctx.options, saved, dy, dfinal)
+    arguments = *arrays, *ctx.options, saved, dy, dfinal
+    direct = eager.is_unobserved((dy, dfinal, *arrays)) and not torch.is_grad_enabled()
+    gradients = run_backward(TENSORS, *arguments) if direct else backward(*arguments)
     return *gradients[:6], None if arrays[6] is None else gradients[6], *[None] * 7
 
 
@@ -109,6 +127,20 @@ forward.register_autograd(_differentiate, setup_context=_keep)
 backward.register_autograd(refuse_second_derivative)
 
 
+class WKV7(torch.autograd.Function):
+    """`forward` and its derivative without the dispatcher, for calls that nothing observes."""
+
+    @staticmethod
+    def forward(ctx: Any, options: tuple, *arrays: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        out = eager.run(run_forward, arrays, (*options, True))
+        _keep(ctx, (*arrays, *options, True), (out["y"], out.get("final"), out["saved"]))
+        return out["y"], out.get("final")
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_differentiate(ctx, dy, dfinal)[:9]
+
+
 @torch.library.custom_op("wkv7cupy::advance", mutates_args=("pool",))
 def advance(
     r: Tensor,
@@ -118,19 +150,20 @@ def advance(
     a: Tensor,
     b: Tensor,
     pool: Tensor,
-    decay: str,
     mask: Tensor | None,
     offsets: Tensor | None,
     slots: Tensor | None,
+    decay: str,
     kernel: str,
 ) -> Tensor:
-    return TENSORS.advance((r, w, k, v, a, b), pool, decay, mask, offsets, slots, kernel)
+    return run_advance(TENSORS, r, w, k, v, a, b, pool, mask, offsets, slots, decay, kernel)
 
 
 @advance.register_fake
 def _advance_shape(*arguments: Any) -> Tensor:
-    TENSORS.check("advance", arguments[:6], *arguments[6:])
-    return arguments[0].new_empty(arguments[0].shape)
+    *tokens, pool, mask, offsets, slots, decay, kernel = arguments
+    TENSORS.check("advance", tokens, pool, decay, mask, offsets, slots, kernel)
+    return tokens[0].new_empty(tokens[0].shape)
 
 
 @torch.library.custom_op("wkv7cupy::states", mutates_args=())
