@@ -48,7 +48,8 @@ def _advance(problem: Problem, x: Buffers) -> None:
     live = np.zeros((problem.batch, problem.length), bool)
     lengths = np.diff(x["offsets"]) if problem.packed else np.full(problem.batch, problem.length)
     live.reshape(-1)[: lengths.sum()] = np.repeat(served, lengths)
-    options = _options(problem, x) | {"mask": live & x.get("mask", True)}
+    options = _options(problem, x)
+    options["mask"] = live & x.get("mask", True)
     x["y"][...], final = reference.wkv7(*_tokens(x), start, **options)
     pool[slots[served]] = final[served]
 

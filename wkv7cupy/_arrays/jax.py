@@ -57,7 +57,8 @@ class Jax(Kind):
     def saved_bytes(self, problem: Problem, like: Array) -> int:
         # With whole checkpoint intervals, n times this is enough when `vmap` joins n calls into one.
         length = -(-problem.length // CHECKPOINT_TOKENS) * CHECKPOINT_TOKENS
-        return _plan.saved_bytes(problem._replace(length=length)) if self.on_gpu else 0
+        needed = _plan.saved_bytes(problem._replace(length=length)) if self.on_gpu else 0
+        return max(needed, 1)  # JAX 0.11's compiler crashes on an empty residual of `shard_map`
 
     def execute(
         self, operation: str, problem: Problem, inputs: Arrays, integers: dict[str, int], results: Results
@@ -128,7 +129,8 @@ def _varying_axes(x: Array) -> frozenset[str]:
 
 
 def _mark_varying(x: Array, axes: tuple[str, ...]) -> Array:
-    return jax.lax.pcast(x, axes, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary(x, axes)
+    lax: Any = jax.lax
+    return lax.pcast(x, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(x, axes)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
