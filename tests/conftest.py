@@ -8,6 +8,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 
+def pytest_xdist_auto_num_workers(config):
+    """The whole suite takes several processes. Tests that are named run in this one, where they can be debugged."""
+    return 0 if config.args_source == pytest.Config.ArgsSource.ARGS else min(os.cpu_count(), 4)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import wkv7cupy
