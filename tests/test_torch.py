@@ -250,6 +250,14 @@ def test_advance_refuses_inputs_that_need_gradients(device, index, name):
 
 
 @on_each_device
+def test_advance_in_inference_mode(device):
+    with torch.inference_mode():
+        inputs = make_inputs(device, torch.bfloat16)
+        want = wkv7(*inputs)
+        assert_equal([advance(*inputs), inputs[6]], want)
+
+
+@on_each_device
 def test_states_has_no_gradient(device):
     inputs = leaves(make_inputs(device))
     history = wkv7cupy.states(*inputs[1:], decay="loglog", every=35)

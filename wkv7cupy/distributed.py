@@ -103,6 +103,7 @@ class _Piece(torch.autograd.Function):
         return y, final
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             refuse_second_derivative()
