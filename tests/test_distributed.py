@@ -61,24 +61,15 @@ SHARING_A_GPU = {
 }
 
 
-@pytest.fixture(scope="module")
-def cpu_failures(tmp_path_factory):
-    return ranks.launch(tmp_path_factory.mktemp("ranks"), "gloo", 3, ON_THE_CPU)
-
-
-@pytest.mark.xdist_group("ranks")
-@pytest.mark.parametrize("name", ON_THE_CPU)
-def test_gloo_ranks(cpu_failures, name):
-    assert not cpu_failures[name], "\n".join(cpu_failures[name])
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "count", "scenarios"),
-    [("gloo", 2, SHARING_A_GPU), ("nccl", 1, {"one piece": pieces(300, **TILES)})],
-    ids=["two gloo ranks", "one NCCL rank"],
+    [
+        pytest.param("gloo", 3, ON_THE_CPU, id="gloo ranks on the CPU"),
+        pytest.param("gloo", 2, SHARING_A_GPU, id="two gloo ranks sharing a GPU", marks=pytest.mark.gpu),
+        pytest.param("nccl", 1, {"one piece": pieces(300, **TILES)}, id="one NCCL rank", marks=pytest.mark.gpu),
+    ],
 )
-def test_on_one_gpu(tmp_path, backend, count, scenarios):
+def test_scenarios(tmp_path, backend, count, scenarios):
     failures = ranks.launch(tmp_path, backend, count, scenarios)
     assert not any(failures.values()), "\n".join(f"{name}, {text}" for name in failures for text in failures[name])
 
