@@ -26,6 +26,7 @@ from torch_cases import (
 
 import wkv7cupy
 from wkv7cupy import _operations
+from wkv7cupy._arrays import torch_eager
 from wkv7cupy._arrays import torch_operators as operators
 
 wkv7 = partial(wkv7cupy.wkv7, decay="loglog")
@@ -159,6 +160,7 @@ def test_inference_saves_nothing(device, mode, watcher, monkeypatch):
         return results
 
     monkeypatch.setattr(_operations, "forward", forward)
+    monkeypatch.setattr(torch_eager, "_records", {})
     with mode(), watcher():
         outputs = wkv7(*inputs)
     assert kept == [None]
