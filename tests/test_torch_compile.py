@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_cases import DEVICES, assert_equal, differentiate, make_inputs, make_tokens, random
 
 import wkv7cupy
-from wkv7cupy import _plan
 from wkv7cupy._arrays import torch_operators as operators
+from wkv7cupy._arrays.torch_tensors import TENSORS
 from wkv7cupy._problem import Problem
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -115,10 +115,11 @@ def test_tracing_for_a_gpu_sizes_what_is_saved_without_fixing_the_length(dtype):
 
     with FakeTensorMode(shape_env=(shapes := torch.fx.experimental.symbolic_shapes.ShapeEnv())):
         length = shapes.create_unbacked_symint()
-        size = saved(torch.empty((2, length, 3, 64), dtype=getattr(torch, dtype), device="cuda")).shape[0]
+        x = torch.empty((2, length, 3, 64), dtype=getattr(torch, dtype), device="cuda")
+        size = saved(x).shape[0]
     for count in (5, 64, 1000):
-        want = _plan.saved_bytes(Problem(2, count, 3, 64, dtype, dtype, "log", "auto", 2))
-        assert size.node.expr.subs(length.node.expr, count) == want
+        want = TENSORS.saved_bytes(Problem(2, count, 3, 64, dtype, dtype, "log", "auto", 2), x)
+        assert size.node.expr.subs(length.node.expr, count) == want > 0
 
 
 def test_dynamo_traces_a_call_on_gpu_tensors():

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from .._checks import CPU, FLOAT_TYPES, INTEGER_TYPES, Description
+from .._problem import Problem
 from .kind import EagerKind
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ("bool", *INTEGER_TYPES, *FLOAT_TYPES)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_SPARE_BYTES = 16
 
 
 class Tensors(EagerKind):
@@ -50,6 +52,10 @@ class Tensors(EagerKind):
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Tensor) -> Tensor:
         return like.new_empty(shape, dtype=DTYPES[dtype])
+
+    def saved_bytes(self, problem: Problem, like: Tensor) -> int:
+        # Never empty on a GPU, or torch.compile would need a second graph for lengths below the first checkpoint.
+        return 0 if self.describe(like)[2] == CPU else super().saved_bytes(problem, like) + _SPARE_BYTES
 
     def address(self, x: Tensor) -> int:
         return x.data_ptr()
