@@ -1,6 +1,8 @@
 """JAX arrays and transformations: on the CPU, on the GPU if JAX has one, and on the fake GPU."""
 
+import contextlib
 import functools
+import itertools
 import re
 
 import numpy as np
@@ -9,6 +11,8 @@ from calls import TOKENS, assert_right, each, tokens
 from host import cases
 
 import wkv7cupy
+from wkv7cupy import _plan
+from wkv7cupy._problem import Problem
 
 jax = pytest.importorskip("jax")
 jnp, P = jax.numpy, jax.sharding.PartitionSpec
@@ -126,6 +130,18 @@ def test_vmap_over(place, dtype, mapped, options):
 
 
 @DTYPES
+@pytest.mark.parametrize("size", [3, 64, 256])
+def test_what_mapped_calls_save_is_enough_for_them_joined(dtype, size):
+    """XLA's buffers have no guard bands, so an overrun could pass the test above."""
+    from wkv7cupy._arrays.jax import Jax
+
+    for length, count in itertools.product([0, 1, 63, 64, 65, 1000], [2, 3, 100]):
+        one = Problem(3, length, 2, size, dtype, dtype, "log", "auto", sequences=3)
+        joined = one._replace(batch=3 * count, sequences=3 * count)
+        assert count * Jax(on_gpu=True).saved_bytes(one, None) >= _plan.saved_bytes(joined)
+
+
+@DTYPES
 def test_the_gradient_of_a_nested_vmap(place, dtype):
     x = inputs((4, 70, 1, 64), dtype)
 
@@ -207,10 +223,21 @@ def test_refusals(place):
 
 
 @pytest.mark.parametrize("place", ["cpu"], indirect=True)
-def test_sharded_arrays_outside_shard_map_are_gathered(place):
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_sharded_arrays_outside_shard_map_are_gathered(place, axis_type):
     x = inputs((2, 9, 2, 4))
-    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], ["batch"]), P("batch"))
-    check(place, jax.jit(train)(jax.device_put(x, sharding)), x)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ["batch"], axis_types=(axis_type,))
+    sharded = jax.device_put(
+        {name: x[name] for name in [*TOKENS, "state"]}, jax.sharding.NamedSharding(mesh, P("batch"))
+    )
+
+    def loss(given):
+        y, final = forward(given)
+        return (y * x["dy"]).sum() + (final * x["dfinal"]).sum()
+
+    with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else contextlib.nullcontext():
+        gradients = jax.jit(jax.grad(loss))(sharded)
+    check(place, {f"d{name}": gradient for name, gradient in gradients.items()}, x)
 
 
 @pytest.mark.parametrize("place", ["cpu"], indirect=True)

@@ -80,7 +80,7 @@ class Jax(Kind):
         problem = self.check("forward", tokens, state, decay, mask, offsets, None, kernel, reverse)
         if offsets is not None:  # now, while those from the host can still be read
             offsets, _ = _operations.place_offsets(self, problem, offsets, tokens[0])
-        arrays = (tuple(tokens), state, mask, offsets)
+        arrays = jax.tree.map(_gathered, (tuple(tokens), state, mask, offsets))
         return _differentiable(self, problem, return_state, _vary(arrays, like=arrays))
 
     def states(self, tokens: Sequence[Array], state: Array | None, decay: str, mask: Array | None, every: int) -> Array:
@@ -109,6 +109,14 @@ def _platform(x: Array) -> str:
         return next(iter(x.devices())).platform
     default = jax.default_device.value or jax.default_backend()
     return default if isinstance(default, str) else default.platform
+
+
+def _gathered(x: Array) -> Array:
+    """XLA gathers a callback's operands anyway. Where sharding is part of a type, their gradients need to know."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec) or not hasattr(jax.sharding, "reshard"):  # JAX 0.6 neither has nor needs it
+        return x
+    return jax.sharding.reshard(x, jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec()))
 
 
 def _vary(tree: Any, like: Any) -> Any:
