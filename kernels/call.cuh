@@ -38,13 +38,16 @@ struct Call {
   void *u, *x;        // [B, T, H, N]: S a, and its gradient
   float* segments;    // [split_jobs, H, 2N, N]: each segment's summary, then its starting state
   Job* schedule;      // [jobs]
+  float* batons;      // [sequences, H, N, N]: in a relay, the state that one leg leaves for the next
+  int* arrivals;      // [sequences, H]: how many warps have finished their legs
 
   i64 state_stride, pool_size, offsets_wide, slots_wide;
   int length, heads, sequences;
   DecayForm decay;
   int wide_w, reverse, every;
-  int longest_unsplit, segment_length;  // a longer sequence runs as parallel segments of this length
+  int longest_unsplit, segment_length;  // a longer sequence runs as segments, or as legs, of this length
   int jobs, split_jobs;
+  int stepped;  // scan_step.cu takes the sequences of one token
 };
 
 // Shared memory, whose size `_programs.py` has to know before the kernel is compiled.
@@ -54,8 +57,9 @@ DEVICE Layout& shared() {
   return *static_cast<Layout*>(shared_memory());
 }
 
-DEVICE int lane_index() { return thread_index() % 32; }
+DEVICE int lane_index() { return u32(thread_index()) % 32; }
 
-DEVICE int warp_index() { return thread_index() / 32; }
+// The whole warp must ask.
+DEVICE int warp_index() { return uniform(thread_index() / 32); }
 
 DEVICE int ceil_div(int x, int y) { return (u32(x) + y - 1) / u32(y); }

@@ -9,9 +9,11 @@ struct Decay {
   float d, slope;  // slope = dd/dw
 };
 
-// An error in a factor near 1 compounds over thousands of tokens, and the series rounds better there than expf does.
+DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
+
+// An error in a factor near 1 compounds over thousands of tokens, and the series rounds better there.
 DEVICE float exp_near_one(float x) {
-  return fabsf(x) < 0.03f ? fmaf(x, fmaf(x, fmaf(x, fmaf(x, 1.f / 24, 1.f / 6), 0.5f), 1), 1) : expf(x);
+  return fabsf(x) < 0.03f ? fmaf(x, fmaf(x, fmaf(x, fmaf(x, 1.f / 24, 1.f / 6), 0.5f), 1), 1) : fast_exp(x);
 }
 
 // To float32 accuracy, and finite for every w that means a d from 0 to 1.
@@ -19,14 +21,26 @@ DEVICE Decay exact_decay(DecayForm form, float w) {
   if (form == DecayForm::factor) return {w, 1};
   float log_d = w, log_slope = 1;
   if (form == DecayForm::loglog) {
-    log_d = log_slope = -expf(w > 80 ? 80 : w);
+    log_d = log_slope = -fast_exp(w > 80 ? 80 : w);
   } else if (form == DecayForm::logit) {
-    float odds = expf(w < -80 ? 80 : -w), sigmoid = fast_reciprocal(1 + odds);
+    float odds = fast_exp(w < -80 ? 80 : -w), sigmoid = fast_reciprocal(1 + odds);
     log_d = -LOGIT_SCALE * sigmoid;
     log_slope = log_d * (odds * sigmoid);
   }
   float d = exp_near_one(log_d);
   return {d, d * log_slope};
+}
+
+// Calls f(i, decay) for each w[i]. Each form gets a loop of its own, with no branch inside.
+template <int COUNT, class F>
+DEVICE void each_exact_decay(DecayForm form, const float (&w)[COUNT], F f) {
+  auto all = [&](DecayForm known) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++) f(i, exact_decay(known, w[i]));
+  };
+  if (form == DecayForm::loglog) return all(DecayForm::loglog);
+  if (form == DecayForm::logit) return all(DecayForm::logit);
+  form == DecayForm::log ? all(DecayForm::log) : all(DecayForm::factor);
 }
 
 template <int COUNT>
@@ -41,13 +55,13 @@ DEVICE LogDecays<COUNT> fast_log_decays(DecayForm form, const float (&w)[COUNT])
   if (form == DecayForm::loglog) {
     UNROLL
     for (int i = 0; i < COUNT; i++) {
-      out.slope[i] = -fast_exp2(w[i] * LOG2_E);
+      out.slope[i] = -fast_exp(w[i]);
       out.log2_d[i] = out.slope[i] * LOG2_E;
     }
   } else if (form == DecayForm::logit) {
     UNROLL
     for (int i = 0; i < COUNT; i++) {
-      float odds = fast_exp2(-w[i] * LOG2_E), sigmoid = fast_reciprocal(1 + odds);
+      float odds = fast_exp(-w[i]), sigmoid = fast_reciprocal(1 + odds);
       out.log2_d[i] = -LOGIT_SCALE * LOG2_E * sigmoid;
       out.slope[i] = LN_2 * out.log2_d[i] * fminf(odds * sigmoid, 1);  // fminf drops the NaN of infinite odds
     }
@@ -60,6 +74,9 @@ DEVICE LogDecays<COUNT> fast_log_decays(DecayForm form, const float (&w)[COUNT])
   }
   return out;
 }
+
+// Whether w and dw are float32.
+DEVICE bool is_wide(const Call& call) { return sizeof(Element) == 4 || call.wide_w; }
 
 DEVICE float read_w(const Call& call, i64 at) {
   return call.wide_w ? reinterpret_cast<const float*>(call.w)[at] : to_float(call.w[at]);

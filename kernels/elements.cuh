@@ -16,6 +16,10 @@ DEVICE float to_float(bf16 x) { return as_float(u32(x.bits) << 16); }
 
 DEVICE float to_float(f16 x) { return f16_to_float(x.bits); }
 
+DEVICE float pair_member(bf16, u32 pair, bool second) { return as_float(second ? pair & 0xffff0000 : pair << 16); }
+
+DEVICE float pair_member(f16, u32 pair, bool second) { return f16_to_float(u16(second ? pair >> 16 : pair)); }
+
 template <class T>
 DEVICE T from_float(float x) {
   return x;

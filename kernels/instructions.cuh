@@ -21,26 +21,51 @@ DEVICE int thread_index() { return threadIdx.x; }
 
 DEVICE int block_index() { return blockIdx.x; }
 
+// Tells the compiler that a number is the same in every lane, so that it keeps one copy and branches on it freely.
+DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+
+// Where the compiler can see how this address is made, it makes it again and again, slowly, to save a register.
 DEVICE void* shared_memory() {
   extern __shared__ __align__(128) u8 bytes[];
-  return bytes;
+  return __cvta_shared_to_generic(u32(uniform(__cvta_generic_to_shared(bytes))));
 }
 
 DEVICE void sync_block() { __syncthreads(); }
 
 DEVICE void sync_warp() { __syncwarp(); }
 
+// One of a block's 16 barriers, which opens once so many threads have arrived at it or wait there.
+DEVICE void arrive_at_barrier(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+DEVICE void wait_at_barrier(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 DEVICE float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 
 DEVICE float shuffle_xor(float x, int lane_bits) { return __shfl_xor_sync(~0u, x, lane_bits); }
 
-DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 vote(bool yes) { return __ballot_sync(~0u, yes); }
 
 DEVICE int atomic_add(int* counter, int amount) { return atomicAdd(counter, amount); }
 
-DEVICE int leading_zeros(u32 x) { return __clz(x); }
+DEVICE int poll(const int* counter) { return *static_cast<const volatile int*>(counter); }
+
+DEVICE void fence() { __threadfence(); }
+
+// Left to itself, the compiler merges this with an unaligned store in another branch, and keeps the slower.
+DEVICE void store_four(float* to, const float* x) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+               : "memory");
+}
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Numbers. A pair of 16-bit numbers has its first in the low half.
+
+DEVICE int leading_zeros(u32 x) { return __clz(x); }
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 
@@ -90,25 +115,15 @@ DEVICE u32 pack_f16(float first, float second) {
   return pair;
 }
 
-// Order between blocks of one launch.
-
-DEVICE int load_acquire(const int* flag) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
-  return value;
-}
-
-DEVICE void store_release(int* flag, int value) {
-  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
-}
-
 // Copies of 16 bytes from global to shared memory, which land by the time their group is awaited.
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // Writes zeros, and reads nothing, unless `live`.
 DEVICE void copy_async(void* to, const void* from, bool live) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(live ? 16 : 0)
+  asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(int(live))
                : "memory");
 }
 
@@ -118,8 +133,6 @@ template <int GROUPS_LEFT_IN_FLIGHT>
 DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(GROUPS_LEFT_IN_FLIGHT) : "memory");
 }
-
-DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Four 8x8 matrices of 16-bit numbers. Lane 8i + j names row j of matrix i.
 

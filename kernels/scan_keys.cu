@@ -1,30 +1,44 @@
 // The gradients of r, w, k, a and b in float32, from the u and x that the sweeps have left in memory.
 //
 // Given those, the columns of the state are independent, and a team of lanes owns a few (slabs.cuh). Between two
-// checkpoints it replays S and keeps it at the start of each chunk. Then, for each chunk from the last to the first:
+// checkpoints the carriers replay S and keep it at the start of each chunk. Then, for each chunk from the last on:
 //
 //   project    the dot products of S with dy and x, of dS with u and v, and of those vectors with one another
-//   rewind     dS through the chunk
-//   finish     a thread for each channel steps the dot products into gradients (key_column.cuh)
+//   carry      dS back through the chunk
+//   finish     a supplier for each channel steps the dot products into gradients (key_column.cuh)
 //
-// No state is ever rebuilt by dividing by the decay.
+// With P_t the product of a chunk's decays through token t, P_(>t) that of those after it and P that of all, a column
+// goes
+//
+//   forward    S ← S P + Σ_t u_t (b_t P_(>t)) + v_t (k_t P_(>t))
+//   back      dS ← dS P + Σ_t x_t (a_t P_(t-1)) + dy_t (r_t P_t)
+//
+// so nothing is ever divided by a decay.
 #include "key_column.cuh"
-#include "slabs.cuh"
+#include "staging.cuh"
 #include "visits.cuh"
 
 constexpr int WINDOW = CHECKPOINT_TOKENS / CHUNK;
 static_assert(TEAM == CHUNK && TEAMS == 2 * CHUNK, "a member for each token, and a team for each u and v");
-static_assert(OWNED <= THREADS / 2, "two threads finish each channel");
+static_assert(OWNED <= CREW / 2, "two suppliers for each channel");
+
+using Suppliers = Signal<Used::NEXT_BARRIER, 1, CREW_WARPS>;
 
 using ValueRows = float[CHUNK][PADDED];
 using KeyRows = float[CHUNK][OWNED];
+using Projections = float[CHUNK][OWNED + 4 * LINES];  // padded so that a warp's stores cover all banks
 
-struct Shared {
+struct Stage {
   alignas(16) ValueRows u, v, x, dy;
   KeyRows r, d, slope, k, a, b;
-  KeyRows dr, da, db, dk;  // as KeyColumn starts them
-  float overlap[OWNED];
-  TokenProducts products[CHUNK][CHUNK];
+  KeyRows decayed[2];          // the factors of u and v, or of x and dy
+  Projections dr, da, db, dk;  // as KeyColumn starts them
+  float P[OWNED], overlap[OWNED];
+  TokenProducts products[CHUNK][CHUNK + 1];
+};
+
+struct Shared {
+  Stage stages[STAGES];
 };
 
 struct Inputs {
@@ -34,35 +48,76 @@ struct Inputs {
   IncomingDecay<OWNED> w;
 
   DEVICE void fetch(const Call& call, const Tokens& tokens, int first_key, bool replays) {
-    u.fetch(static_cast<const float*>(call.u), tokens), v.fetch(call.v, tokens);
-    w.fetch(call, tokens, first_key), k.fetch(call.k, tokens, first_key), b.fetch(call.b, tokens, first_key);
-    if (replays) return;
-    x.fetch(static_cast<const float*>(call.x), tokens), dy.fetch(call.dy, tokens);
-    r.fetch(call.r, tokens, first_key), a.fetch(call.a, tokens, first_key);
+    is_whole(tokens) ? load<true>(call, tokens, first_key, replays) : load<false>(call, tokens, first_key, replays);
   }
 
-  DEVICE void deposit(const Call& call, Shared& chunk, bool replays) const {
+  template <bool WHOLE>
+  DEVICE void load(const Call& call, const Tokens& tokens, int first_key, bool replays) {
+    u.fetch<WHOLE>(static_cast<const float*>(call.u), tokens), v.fetch<WHOLE>(call.v, tokens);
+    k.fetch<WHOLE>(call.k, tokens, first_key), b.fetch<WHOLE>(call.b, tokens, first_key);
+    w.fetch<WHOLE>(call, tokens, first_key);
+    if (replays) return;
+    x.fetch<WHOLE>(static_cast<const float*>(call.x), tokens), dy.fetch<WHOLE>(call.dy, tokens);
+    r.fetch<WHOLE>(call.r, tokens, first_key), a.fetch<WHOLE>(call.a, tokens, first_key);
+  }
+
+  DEVICE static void announce_replay(const Call& call, const Tokens& tokens, int first_key) {
+    announce<PADDED>(static_cast<const float*>(call.u), tokens), announce<PADDED>(call.v, tokens);
+    announce<OWNED>(call.k, tokens, first_key), announce<OWNED>(call.b, tokens, first_key);
+    is_wide(call) ? announce<OWNED>(reinterpret_cast<const float*>(call.w), tokens, first_key)
+                  : announce<OWNED>(call.w, tokens, first_key);
+  }
+
+  DEVICE void deposit(const Call& call, Stage& chunk, bool replays) const {
     u.deposit(chunk.u), v.deposit(chunk.v), k.deposit(chunk.k), b.deposit(chunk.b);
     w.deposit(call, chunk.d, chunk.slope);
     if (!replays) x.deposit(chunk.x), dy.deposit(chunk.dy), r.deposit(chunk.r), a.deposit(chunk.a);
   }
 };
 
-DEVICE void replay(Slab& S, Shared& chunk) {
-  UNROLL_BY(4)
-  for (int t = 0; t < CHUNK; t++) {
-    Share u = own_share(chunk.u[t]), v = own_share(chunk.v[t]);
-    Lines d = own_lines(chunk.d[t]), k = own_lines(chunk.k[t]), b = own_lines(chunk.b[t]);
-    S.each([&](float& s, int l, int i) { s = fmaf(u.x[i], b.x[l], fmaf(s, d.x[l], v.x[i] * k.x[l])); });
+// Each channel has a supplier in each half of the crew.
+DEVICE int own_column() { return crew_index() % (CREW / 2); }
+
+DEVICE bool in_first_half() { return crew_index() < CREW / 2; }
+
+DEVICE void apply_decays(Stage& chunk, bool replays) {
+  int column = own_column();
+  if (column >= OWNED) return;
+  KeyRows& from = replays ? (in_first_half() ? chunk.b : chunk.k) : in_first_half() ? chunk.a : chunk.r;
+  float d[CHUNK], factor[CHUNK], P = 1;
+  UNROLL
+  for (int t = 0; t < CHUNK; t++) d[t] = chunk.d[t][column], factor[t] = from[t][column];
+  if (replays) {
+    UNROLL
+    for (int t = CHUNK - 1; t >= 0; t--) factor[t] *= P, P *= d[t];
+  } else {
+    UNROLL
+    for (int t = 0; t < CHUNK; t++) factor[t] *= in_first_half() ? P : P * d[t], P *= d[t];
   }
+  UNROLL
+  for (int t = 0; t < CHUNK; t++) chunk.decayed[!in_first_half()][t][column] = factor[t];
+  if (in_first_half()) chunk.P[column] = P;
 }
 
-DEVICE void rewind(Slab& dS, Shared& chunk) {
-  UNROLL_BY(4)
-  for (int t = CHUNK - 1; t >= 0; t--) {
-    Share x = own_share(chunk.x[t]), dy = own_share(chunk.dy[t]);
-    Lines d = own_lines(chunk.d[t]), r = own_lines(chunk.r[t]), a = own_lines(chunk.a[t]);
-    dS.each([&](float& g, int l, int i) { g = fmaf(x.x[i], a.x[l], fmaf(dy.x[i], r.x[l], g) * d.x[l]); });
+DEVICE void carry(Slab& slab, const ValueRows& first, const ValueRows& second, Stage& chunk) {
+  struct Token {
+    Share p, q;
+    Lines of_p, of_q;
+  };
+
+  auto load = [&](int t) {
+    return Token{own_share(first[t]), own_share(second[t]), own_lines(chunk.decayed[0][t]),
+                 own_lines(chunk.decayed[1][t])};
+  };
+  Lines P = own_lines(chunk.P);
+  Token next = load(0);
+  slab.each([&](float& s, int l, int) { s *= P.x[l]; });
+  UNROLL_BY(2)
+  for (int t = 0; t < CHUNK; t++) {
+    Token token = next;
+    if (t + 1 < CHUNK) next = load(t + 1);
+    slab.each([&](float& s, int l, int i) { s = fmaf(token.p.x[i], token.of_p.x[l], s); });
+    slab.each([&](float& s, int l, int i) { s = fmaf(token.q.x[i], token.of_q.x[l], s); });
   }
 }
 
@@ -78,7 +133,7 @@ DEVICE float sum_for_own_token(float (&parts)[CHUNK]) {
 }
 
 // Writes the products of the slab's lines with each token's vector, and returns that of `extra` with the member's own.
-DEVICE float project(const Slab& slab, const Share& extra, const ValueRows& vectors, KeyRows& projections) {
+DEVICE float project(const Slab& slab, const Share& extra, const ValueRows& vectors, Projections& projections) {
   float parts[LINES + 1][CHUNK];
   UNROLL
   for (int i = 0; i < CHUNK; i++) {
@@ -93,15 +148,19 @@ DEVICE float project(const Slab& slab, const Share& extra, const ValueRows& vect
   return sum_for_own_token(parts[LINES]);
 }
 
-DEVICE void project_chunk(const Slab& S, const Slab& dS, Shared& chunk) {
+DEVICE void project_chunk(const Slab& S, const Slab& dS, Stage& chunk) {
   int s = team_index() % CHUNK;
   bool takes_u = team_index() < CHUNK;
   Share source = own_share(takes_u ? chunk.u[s] : chunk.v[s]);
   TokenProducts& products = chunk.products[member_index()][s];
-  (takes_u ? products.xu : products.xv) = project(S, source, chunk.x, chunk.da);
-  (takes_u ? products.yu : products.yv) = project(S, source, chunk.dy, chunk.dr);
-  project(dS, source, chunk.u, chunk.db);
-  project(dS, source, chunk.v, chunk.dk);
+  // Loops, because the instruction cache cannot keep up with so much code that runs only once.
+  ROLLED
+  for (int of_y = 0; of_y < 2; of_y++) {
+    float product = project(S, source, of_y ? chunk.dy : chunk.x, of_y ? chunk.dr : chunk.da);
+    (of_y ? (takes_u ? products.yu : products.yv) : takes_u ? products.xu : products.xv) = product;
+  }
+  ROLLED
+  for (int of_v = 0; of_v < 2; of_v++) project(dS, source, of_v ? chunk.v : chunk.u, of_v ? chunk.dk : chunk.db);
 
   Lines overlap;
   UNROLL
@@ -111,15 +170,21 @@ DEVICE void project_chunk(const Slab& S, const Slab& dS, Shared& chunk) {
 
 template <class T>
 DEVICE void write(T* channel, const Tokens& tokens, const float (&gradient)[CHUNK]) {
+  T* at = channel + tokens.origin;
+  if (is_whole(tokens)) {
+    UNROLL
+    for (int t = 0; t < CHUNK; t++) at[i64(t) * tokens.stride] = from_float<T>(gradient[t]);
+    return;
+  }
   UNROLL
   for (int t = 0; t < CHUNK; t++) {
-    if (t < tokens.count) channel[tokens.at(t, 0)] = from_float<T>(tokens.live(t) ? gradient[t] : 0);
+    if (t < tokens.count) at[i64(t) * tokens.stride] = from_float<T>(tokens.live(t) ? gradient[t] : 0);
   }
 }
 
-// The first half of the block finishes dr, da and dw, and the second db and dk.
-DEVICE void finish(const Call& call, const Tokens& tokens, Shared& chunk, int first_key) {
-  int column = thread_index() % (THREADS / 2), channel = first_key + column;
+// The first half of the crew finishes dr, da and dw, and the second db and dk.
+DEVICE void finish(const Call& call, const Tokens& tokens, Stage& chunk, int first_key) {
+  int column = own_column(), channel = first_key + column;
   if (column >= OWNED || channel >= N) return;
   KeyColumn<CHUNK, CHUNK> key;
   auto load = [&] {
@@ -133,13 +198,14 @@ DEVICE void finish(const Call& call, const Tokens& tokens, Shared& chunk, int fi
   };
   auto products = [&](int t, int s) { return chunk.products[t][s]; };
 
-  if (thread_index() < THREADS / 2) {
+  if (in_first_half()) {
     load();
     key.step_state(chunk.overlap[column], products);
     UNROLL
     for (int t = 0; t < CHUNK; t++) key.dd[t] *= chunk.slope[t][column];
     write(call.dr + channel, tokens, key.dr), write(call.da + channel, tokens, key.da);
-    call.wide_w ? write(reinterpret_cast<float*>(call.dw) + channel, tokens, key.dd) : write(call.dw + channel, tokens, key.dd);
+    is_wide(call) ? write(reinterpret_cast<float*>(call.dw) + channel, tokens, key.dd)
+                  : write(call.dw + channel, tokens, key.dd);
   } else {
     load();
     key.step_gradient(products);
@@ -147,44 +213,75 @@ DEVICE void finish(const Call& call, const Tokens& tokens, Shared& chunk, int fi
   }
 }
 
-KERNEL(THREADS, RESIDENT_BLOCKS) scan_keys(const Call call) {
-  Piece piece = locate(call, SLICES);
-  if (!piece.runs(call)) return piece.blank_key_gradients(call);
-  Shared& chunk = shared<Shared>();
-  int first_key = piece.slice * OWNED, first_line = first_key + team_index() * LINES;
-  auto tokens_of = [&](const Visit<WINDOW>& visit) { return piece.chunk<CHUNK>(call, visit.chunk); };
-
-  Visit<WINDOW> visit(ceil_div(piece.length, CHUNK));
+DEVICE void supply(const Call& call, const Piece& piece, Shared& memory) {
+  int first_key = piece.slice * OWNED;
+  Visit<WINDOW> visit(ceil_div(piece.length, CHUNK)), used = visit;
   Inputs inputs;
-  inputs.fetch(call, tokens_of(visit), first_key, visit.replays);
-  Slab S, dS, kept[WINDOW - 1];  // `kept` is too large for registers: it lives in local memory
-  dS.load_columns(piece.start(call, true), first_line);
-  auto recall = [&](int t) {
-    S.load_columns(piece.has_checkpoint(t) ? piece.checkpoint<float>(call, t) : piece.start(call, false), first_line);
+  inputs.fetch(call, piece.chunk<CHUNK>(call, visit.chunk), first_key, visit.replays);
+  ROLLED
+  for (u32 turn = 0; !used.done(); turn++) {
+    Stage& chunk = memory.stages[turn % STAGES];
+    if (turn >= STAGES) {
+      Used::await(turn);
+      if (!used.replays) {
+        finish(call, piece.chunk<CHUNK>(call, used.chunk), chunk, first_key);
+        Suppliers::await();
+      }
+      used = used.next();
+    }
+    if (visit.done()) continue;
+    bool replays = visit.replays;
+    inputs.deposit(call, chunk, replays);
+    visit = visit.next();
+    Tokens tokens = piece.chunk<CHUNK>(call, visit.chunk);
+    inputs.fetch(call, tokens, first_key, visit.replays);
+    Suppliers::await();
+    apply_decays(chunk, replays);
+    Staged::post(turn);
+    // A replay is over sooner than memory answers.
+    if (!visit.replays) inputs.announce_replay(call, piece.chunk<CHUNK>(call, visit.chunk - WINDOW), first_key);
+  }
+}
+
+DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& memory) {
+  int first_line = piece.slice * OWNED + team_index() * LINES;
+  Slab S, dS;
+  Lines kept[WINDOW - 1][SHARE];  // too large for registers: it lives in local memory
+  auto recall = [&](const Visit<WINDOW>& visit) {
+    if (visit.done()) return;
+    int t = visit.chunk * CHUNK;
+    S.load_columns(piece.has_checkpoint(t) ? piece.checkpoint<float>(call, t) : piece.sequence_start(call, false),
+                   first_line);
   };
-  if (!visit.done()) recall(visit.chunk * CHUNK);
+  Visit<WINDOW> visit(ceil_div(piece.length, CHUNK));
+  recall(visit);
+  dS.load_columns(piece.start(call, true, SLICES * CREW_WARPS), first_line);
 
   ROLLED
-  for (; !visit.done(); visit = visit.next()) {
-    Visit<WINDOW> next = visit.next();
-    sync_block();
-    inputs.deposit(call, chunk, visit.replays);
-    sync_block();
-    inputs.fetch(call, tokens_of(next), first_key, next.replays);
+  for (u32 turn = 0; !visit.done(); visit = visit.next(), turn++) {
+    Stage& chunk = memory.stages[turn % STAGES];
+    Staged::await(turn);
     if (visit.replays) {
-      kept[visit.place()] = S;
-      replay(S, chunk);
-      continue;
+      S.store_across([&](int i, Lines across) { kept[visit.place()][i] = across; });
+      carry(S, chunk.u, chunk.v, chunk);
+    } else {
+      project_chunk(S, dS, chunk);
+      // The next visit's state is on its way while this one ends.
+      if (visit.place() > 0) {
+        S.load_across([&](int i) { return kept[visit.place() - 1][i]; });
+      } else {
+        recall(visit.next());
+      }
+      carry(dS, chunk.x, chunk.dy, chunk);
     }
-    project_chunk(S, dS, chunk);
-    // The next visit's state is on its way while this one ends.
-    if (visit.place() > 0) {
-      S = kept[next.place()];
-    } else if (!next.done()) {
-      recall(next.chunk * CHUNK);
-    }
-    rewind(dS, chunk);
-    sync_block();
-    finish(call, tokens_of(visit), chunk, first_key);
+    Used::post(turn);
   }
+  dS.store_columns(piece.baton(call), first_line);
+  piece.pass_baton(call);
+}
+
+KERNEL(THREADS, RESIDENT_BLOCKS) scan_keys(const Call call) {
+  Piece piece = locate(call, SLICES, true);
+  if (!piece.runs(call)) return piece.blank_key_gradients(call);
+  is_supplier() ? supply(call, piece, shared<Shared>()) : carry_columns(call, piece, shared<Shared>());
 }

@@ -1,19 +1,23 @@
-// Carries value rows of the state through a sequence, token by token in float32.
+// Carries value rows of the state through a sequence, token by token in float32 (slabs.cuh has the equations).
 //
-//   forward    u = S a    S ← S diag(d) + u bᵀ + v kᵀ    y = S r
-//   ADJOINT    G = dS + dy rᵀ    x = G b    dv = G k    dS ← G diag(d) + x aᵀ       from the last token back
+//   forward    S from the first token on: writes y, the final state, and what the backward pass keeps
+//   HISTORY    the same, writing only the state after every so many tokens
+//   ADJOINT    dS from the last token back: writes dv, x and the initial state's gradient
 //
-// The forward sweep also writes what the backward pass keeps or, as HISTORY, the state after every so many tokens.
-// Asked for a summary, either carries a second set of rows from the identity, fed nothing, and writes only [Z; M].
-// Rows are independent: a team of lanes owns a few (slabs.cuh), and needs the other teams only to fetch tokens.
-#include "slabs.cuh"
+// Asked for a summary, it carries a second set of rows from the identity, fed nothing, and writes only [Z; M].
+// Rows are independent: each team of carriers owns a few, and the suppliers move tokens in and out (staging.cuh).
+#include "staging.cuh"
 
-struct Shared {
+struct Stage {
   alignas(16) float r[CHUNK][PADDED], d[CHUNK][PADDED], k[CHUNK][PADDED], a[CHUNK][PADDED], b[CHUNK][PADDED];
   float input[CHUNK][OWNED];   // v or dy
   float solved[CHUNK][OWNED];  // u or x
   // y or dv, in the team members' parts: nothing waits for their sum, so it is cheaper to add them on the way out.
   float output[TEAM][CHUNK * OWNED + 16];
+};
+
+struct Shared {
+  Stage stages[STAGES];
 };
 
 struct Inputs {
@@ -22,52 +26,53 @@ struct Inputs {
   Incoming<Element, OWNED> input;
 
   DEVICE void fetch(const Call& call, const Tokens& tokens, const Element* values, int first_value) {
-    r.fetch(call.r, tokens), k.fetch(call.k, tokens), a.fetch(call.a, tokens), b.fetch(call.b, tokens);
-    w.fetch(call, tokens);
-    input.fetch(values, tokens, first_value);
+    is_whole(tokens) ? load<true>(call, tokens, values, first_value) : load<false>(call, tokens, values, first_value);
   }
 
-  DEVICE void deposit(const Call& call, Shared& chunk) const {
+  template <bool WHOLE>
+  DEVICE void load(const Call& call, const Tokens& tokens, const Element* values, int first_value) {
+    a.fetch<WHOLE>(call.a, tokens), b.fetch<WHOLE>(call.b, tokens), w.fetch<WHOLE>(call, tokens);
+    if (call.r) r.fetch<WHOLE>(call.r, tokens);
+    if (call.k) k.fetch<WHOLE>(call.k, tokens);
+    if (values) input.fetch<WHOLE>(values, tokens, first_value);
+  }
+
+  DEVICE void deposit(const Call& call, Stage& chunk) const {
     r.deposit(chunk.r), k.deposit(chunk.k), a.deposit(chunk.a), b.deposit(chunk.b);
     w.deposit(call, chunk.d);
     input.deposit(chunk.input);
   }
 };
 
-DEVICE Lines team_sums(Lines parts) {
-  UNROLL
-  for (int l = 0; l < LINES; l++) parts.x[l] = team_sum(parts.x[l]);
-  return parts;
+DEVICE Results step(Slab& S, Stage& chunk, int t) {
+  TokenShares token = {own_share(chunk.r[t]), own_share(chunk.d[t]), own_share(chunk.k[t]), own_share(chunk.a[t]),
+                       own_share(chunk.b[t])};
+  Lines input = own_lines(chunk.input[t]);
+  return ADJOINT ? adjoint_token(S, token, input) : forward_token(S, token, input);
 }
 
-struct Results {
-  Lines solved, output;
-};
-
-DEVICE Results forward_token(Slab& S, Shared& chunk, int t) {
-  Lines u = team_sums(S.dot(own_share(chunk.a[t]))), v = own_lines(chunk.input[t]);
-  Share d = own_share(chunk.d[t]), k = own_share(chunk.k[t]), b = own_share(chunk.b[t]);
-  S.each([&](float& s, int l, int i) { s = fmaf(u.x[l], b.x[i], fmaf(s, d.x[i], v.x[l] * k.x[i])); });
-  return {u, S.dot(own_share(chunk.r[t]))};
-}
-
-DEVICE Results adjoint_token(Slab& G, Shared& chunk, int t) {
-  Lines dy = own_lines(chunk.input[t]);
-  Share r = own_share(chunk.r[t]), d = own_share(chunk.d[t]), a = own_share(chunk.a[t]);
-  G.each([&](float& g, int l, int i) { g = fmaf(dy.x[l], r.x[i], g); });
-  Lines x = team_sums(G.dot(own_share(chunk.b[t]))), dv = G.dot(own_share(chunk.k[t]));
-  G.each([&](float& g, int l, int i) { g = fmaf(x.x[l], a.x[i], g * d.x[i]); });
-  return {x, dv};
-}
-
-DEVICE void step(Slab& S, Shared& chunk, int t) {
-  Results results = ADJOINT ? adjoint_token(S, chunk, t) : forward_token(S, chunk, t);
-  if (HISTORY) return;
+DEVICE void leave(const Results& results, Stage& chunk, int t) {
   if (member_index() == 0) own_lines(chunk.solved[t]) = results.solved;
   own_lines(chunk.output[member_index()] + t * OWNED) = results.output;
 }
 
-DEVICE void drain(const Call& call, const Tokens& tokens, Shared& chunk, int first_value) {
+// No load may pass a store, so each token's results wait for the next token's loads. All eight tokens unrolled would
+// not fit the instruction cache.
+DEVICE void take_whole_chunk(Slab& S, Stage& chunk) {
+  constexpr int GROUP = 4;
+  ROLLED
+  for (int first = 0; first < CHUNK; first += GROUP) {
+    auto token = [&](int i) { return ADJOINT ? CHUNK - 1 - first - i : first + i; };
+    Results results[GROUP];
+    UNROLL
+    for (int i = 0; i <= GROUP; i++) {
+      if (i < GROUP) results[i] = step(S, chunk, token(i));
+      if (i > 0) leave(results[i - 1], chunk, token(i - 1));
+    }
+  }
+}
+
+DEVICE void drain(const Call& call, const Tokens& tokens, Stage& chunk, int first_value) {
   Element* outputs = ADJOINT ? call.dv : call.y;
   float* solved = static_cast<float*>(ADJOINT ? call.x : call.u);
   each_run<OWNED>([&](int, int t, int column) {
@@ -75,16 +80,17 @@ DEVICE void drain(const Call& call, const Tokens& tokens, Shared& chunk, int fir
     i64 at = tokens.at(t, first_value + column);
     if (solved) vector_at<RUN>(solved + at) = vector_at<RUN>(&chunk.solved[t][column]);
     if (!outputs) return;
-    Vector<float, RUN> sum = {};
+    Vector<float, RUN> parts[TEAM];
     UNROLL
-    for (int member = 0; member < TEAM; member++) {
-      Vector<float, RUN> part = vector_at<RUN>(chunk.output[member] + t * OWNED + column);
-      UNROLL
-      for (int j = 0; j < RUN; j++) sum.x[j] += part.x[j];
-    }
+    for (int member = 0; member < TEAM; member++)
+      parts[member] = vector_at<RUN>(chunk.output[member] + t * OWNED + column);
     Vector<Element, RUN> output;
     UNROLL
-    for (int j = 0; j < RUN; j++) output.x[j] = from_float<Element>(tokens.live(t) ? sum.x[j] : 0);
+    for (int j = 0; j < RUN; j++) {
+      // In the order of team_sum, so that scan_step.cu gives the same bits.
+      auto pair = [&](int member) { return parts[member].x[j] + parts[member + 1].x[j]; };
+      output.x[j] = from_float<Element>(tokens.live(t) ? (pair(0) + pair(2)) + (pair(4) + pair(6)) : 0);
+    }
     vector_at<RUN>(outputs + at) = output;
   });
 }
@@ -96,46 +102,74 @@ DEVICE float* history_entry(const Call& call, const Piece& piece, int taken) {
   return call.history + (entry * call.heads + piece.head) * N * N;
 }
 
-KERNEL(THREADS, RESIDENT_BLOCKS) scan_sweep(const Call call) {
-  Piece piece = call.summary ? locate(call, 2 * SLICES) : locate(call, SLICES);
-  if (!piece.runs(call)) return piece.blank(call, ADJOINT ? call.dv : call.y);
-  Shared& chunk = shared<Shared>();
-  bool from_identity = piece.slice >= SLICES;
-  int first_value = piece.slice % SLICES * OWNED, top = first_value + team_index() * LINES;
-  const Element* values = from_identity ? nullptr : ADJOINT ? call.dy : call.v;
+struct Sweep {
+  const Call& call;
+  const Piece& piece;
+  Shared& memory;
+  int chunks, first_value;
+  bool from_identity;
 
-  int chunks = ceil_div(piece.length, CHUNK);
-  auto tokens_of = [&](int index) { return piece.chunk<CHUNK>(call, ADJOINT ? chunks - 1 - index : index); };
-  Inputs inputs;
-  inputs.fetch(call, tokens_of(0), values, first_value);
-  Slab S;
-  S.load_rows(piece.start(call, ADJOINT), top);
-  if (from_identity) S.each([&](float& s, int l, int i) { s = top + l == place_of(i); });
+  DEVICE int chunk_of(int turn) const { return ADJOINT ? chunks - 1 - turn : turn; }
 
-  ROLLED
-  for (int index = 0; index < chunks; index++) {
-    int first = index * CHUNK;
-    inputs.deposit(call, chunk);
-    sync_block();
-    inputs.fetch(call, tokens_of(index + 1), values, first_value);
-    if (!ADJOINT && call.checkpoints && first % CHECKPOINT_TOKENS == 0 && piece.has_checkpoint(first)) {
-      S.store_rows(piece.checkpoint<float>(call, first), top);
-    }
-
-    Tokens tokens = tokens_of(index);
-    if (tokens.count == CHUNK && !HISTORY) {
-      UNROLL
-      for (int t = 0; t < CHUNK; t++) step(S, chunk, ADJOINT ? CHUNK - 1 - t : t);
-    } else {
-      ROLLED
-      for (int t = 0; t < tokens.count; t++) {
-        step(S, chunk, ADJOINT ? tokens.count - 1 - t : t);
-        if (HISTORY) S.store_rows(history_entry(call, piece, first + t + 1), top);
+  DEVICE void supply() const {
+    auto tokens_of = [&](int turn) { return piece.chunk<CHUNK>(call, chunk_of(turn)); };
+    const Element* values = from_identity ? nullptr : ADJOINT ? call.dy : call.v;
+    Inputs inputs = {};  // a summary lacks some
+    inputs.fetch(call, tokens_of(0), values, first_value);
+    ROLLED
+    for (int turn = 0; turn < chunks + STAGES; turn++) {
+      Stage& chunk = memory.stages[u32(turn) % STAGES];
+      if (turn >= STAGES) {
+        Used::await(turn);
+        if (!HISTORY) drain(call, tokens_of(turn - STAGES), chunk, first_value);
       }
+      if (turn >= chunks) continue;
+      inputs.deposit(call, chunk);
+      Staged::post(turn);
+      inputs.fetch(call, tokens_of(turn + 1), values, first_value);
     }
-    sync_block();
-    if (!HISTORY) drain(call, tokens, chunk, first_value);
   }
 
-  S.store_rows(call.summary ? piece.sequence_summary(call) + from_identity * N * N : piece.end(call, ADJOINT), top);
+  DEVICE void carry() const {
+    int top = first_value + team_index() * LINES;
+    Slab S;
+    S.load_rows(piece.start(call, ADJOINT, SLICES * CREW_WARPS), top);
+    if (from_identity) S.each([&](float& s, int l, int i) { s = top + l == place_of(i); });
+
+    ROLLED
+    for (int turn = 0; turn < chunks; turn++) {
+      Stage& chunk = memory.stages[u32(turn) % STAGES];
+      int first = chunk_of(turn) * CHUNK, left = piece.length - first;
+      if (!ADJOINT && call.checkpoints && first % CHECKPOINT_TOKENS == 0 && piece.has_checkpoint(first)) {
+        S.store_rows(piece.checkpoint<float>(call, first), top);
+      }
+      Staged::await(turn);
+      if (left >= CHUNK && !HISTORY) {
+        take_whole_chunk(S, chunk);
+      } else {
+        ROLLED
+        for (int i = 0; i < min(left, CHUNK); i++) {
+          int t = ADJOINT ? left - 1 - i : i;
+          Results results = step(S, chunk, t);
+          HISTORY ? S.store_rows(history_entry(call, piece, first + t + 1), top) : leave(results, chunk, t);
+        }
+      }
+      Used::post(turn);
+    }
+    S.store_rows(call.summary ? piece.sequence_summary(call) + from_identity * N * N : piece.end(call, ADJOINT), top);
+    piece.pass_baton(call);
+  }
+};
+
+KERNEL(THREADS, RESIDENT_BLOCKS) scan_sweep(const Call call) {
+  Piece piece = call.summary ? locate(call, 2 * SLICES, ADJOINT) : locate(call, SLICES, ADJOINT);
+  if (piece.stepped(call)) return;
+  if (!piece.runs(call)) return piece.blank(call, ADJOINT ? call.dv : call.y);
+  Sweep sweep = {call,
+                 piece,
+                 shared<Shared>(),
+                 ceil_div(piece.length, CHUNK),
+                 piece.slice % SLICES * OWNED,
+                 piece.slice >= SLICES};
+  is_supplier() ? sweep.supply() : sweep.carry();
 }

@@ -1,24 +1,58 @@
-// The scan kernels' vocabulary: a state in float32 registers, and chunks of tokens in shared memory.
+// The scan kernels' vocabulary: a state in float32 registers.
 //
-// A block owns OWNED lines of a state: rows in the sweeps, columns in scan_keys.cu. A team of eight lanes shares LINES
-// of them, and each member holds an eighth of each, so that every number read from shared memory is used LINES times.
-// Lines are padded with zeros to PADDED.
+// A crew of four warps owns OWNED lines of a state: rows in the sweeps, columns in scan_keys.cu. A team of eight lanes
+// shares LINES of them, and each member holds an eighth of each, so that every number that it reads is used LINES
+// times. Lines are padded with zeros to PADDED.
 #pragma once
 #include "decay.cuh"
 #include "tokens.cuh"
 
-constexpr int CHUNK = 8;  // tokens
-constexpr int TEAM = 8, TEAMS = THREADS / TEAM;
+constexpr int CREW = 128, CREW_WARPS = CREW / 32;
+constexpr int TEAM = 8, TEAMS = CREW / TEAM;
 constexpr int SHARE = PADDED / TEAM, OWNED = TEAMS * LINES;
 constexpr int SLICES = (N + OWNED - 1) / OWNED;
 static_assert(PADDED >= N && SHARE % 4 == 0, "a share is whole vectors");
 
-// Neighbouring lanes are the same member of different teams, so they read the same addresses, which halves the cost.
-DEVICE int member_index() { return lane_index() / 4; }
+// Channels move to and from global memory in runs of this many.
+constexpr int RUN = N % 4 ? 1 : 4;
 
-DEVICE int team_index() { return warp_index() * 4 + lane_index() % 4; }
+// A run as it was loaded. It stays in whole words, so that nothing waits for the load before the numbers are wanted.
+template <class T>
+struct RawRun {
+  Vector<u32, (sizeof(T) * RUN + 3) / 4> words;
 
-DEVICE float from_teammate(float x, int member_bits) { return shuffle_xor(x, 4 * member_bits); }
+  DEVICE void load(const T* first) {
+    if constexpr (sizeof(T) * RUN < 4) {
+      words.x[0] = first->bits;
+    } else {
+      words = *reinterpret_cast<const decltype(words)*>(first);
+    }
+  }
+
+  DEVICE float operator[](int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return as_float(words.x[i]);
+    } else {
+      return pair_member(T{}, words.x[i / 2], i % 2);
+    }
+  }
+};
+
+// Whether a channel, among those that are taken WIDTH at a time, is not padding.
+template <int WIDTH>
+DEVICE bool real_channel(int channel) {
+  return N % WIDTH == 0 || channel < N;
+}
+
+DEVICE u32 crew_index() { return u32(thread_index()) % CREW; }
+
+// Teammates are MEMBER_STRIDE lanes apart. At 4, neighbouring lanes read the same shared memory, which halves its cost.
+// At 1, they read neighbouring entries of a state in global memory.
+DEVICE int member_index() { return crew_index() / MEMBER_STRIDE % TEAM; }
+
+DEVICE int team_index() { return crew_index() / (TEAM * MEMBER_STRIDE) * MEMBER_STRIDE + crew_index() % MEMBER_STRIDE; }
+
+DEVICE float from_teammate(float x, int member_bits) { return shuffle_xor(x, MEMBER_STRIDE * member_bits); }
 
 DEVICE float team_sum(float x) {
   UNROLL
@@ -30,6 +64,12 @@ DEVICE float team_sum(float x) {
 using Lines = Vector<float, LINES>;
 
 DEVICE Lines& own_lines(float* owned) { return vector_at<LINES>(owned + team_index() * LINES); }
+
+DEVICE Lines team_sums(Lines parts) {
+  UNROLL
+  for (int l = 0; l < LINES; l++) parts.x[l] = team_sum(parts.x[l]);
+  return parts;
+}
 
 // Where entry i of this thread's share lies along a line.
 DEVICE int place_of(int i) { return i / 4 * 4 * TEAM + member_index() * 4 + i % 4; }
@@ -70,6 +110,28 @@ struct alignas(16) Slab {
     }
   }
 
+  // Entry i of every line moves as one vector.
+  template <class F>
+  DEVICE void load_across(F read) {
+    UNROLL
+    for (int i = 0; i < SHARE; i++) {
+      Lines across = read(i);
+      UNROLL
+      for (int l = 0; l < LINES; l++) line[l].x[i] = across.x[l];
+    }
+  }
+
+  template <class F>
+  DEVICE void store_across(F write) const {
+    UNROLL
+    for (int i = 0; i < SHARE; i++) {
+      Lines across;
+      UNROLL
+      for (int l = 0; l < LINES; l++) across.x[l] = line[l].x[i];
+      write(i, across);
+    }
+  }
+
   // This member's part of each line's product with a vector.
   DEVICE Lines dot(const Share& vector) const {
     Lines sums;
@@ -79,10 +141,23 @@ struct alignas(16) Slab {
   }
 
   // In what follows `first` is the team's first line, and a null state is zeros to read and nothing to write.
-  DEVICE static bool inside(int line, int i) { return (N % OWNED == 0 || line < N) && (N == PADDED || place_of(i) < N); }
+  DEVICE static bool inside(int line, int i) {
+    return (N % OWNED == 0 || line < N) && (N == PADDED || place_of(i) < N);
+  }
 
   DEVICE void load_columns(const float* state, int first) {
+    if (state && N % LINES == 0 && u64(state) % 16 == 0) {
+      return load_across(
+          [&](int i) { return inside(first, i) ? vector_at<LINES>(state + place_of(i) * N + first) : Lines{}; });
+    }
     each([&](float& x, int l, int i) { x = state && inside(first + l, i) ? state[place_of(i) * N + first + l] : 0; });
+  }
+
+  DEVICE void store_columns(float* state, int first) {
+    if (!state) return;
+    each([&](float& x, int l, int i) {
+      if (inside(first + l, i)) state[place_of(i) * N + first + l] = x;
+    });
   }
 
   DEVICE void load_rows(const float* state, int first) {
@@ -105,83 +180,32 @@ struct alignas(16) Slab {
         if (inside(first + l, i)) *at(l, i) = x;
       });
     }
-    Vector<float, 4> four;
     each([&](float& x, int l, int i) {
-      four.x[i % 4] = x;
-      if (i % 4 == 3 && inside(first + l, i)) vector_at<4>(at(l, i - 3)) = four;
+      if (i % 4 == 0 && inside(first + l, i)) store_four(at(l, i), &x);
     });
   }
 };
 
-// Channels move between global and shared memory in runs of this many.
-constexpr int RUN = N % 4 ? 1 : 4;
+// The vectors of one token.
+struct TokenShares {
+  Share r, d, k, a, b;
+};
 
-// The block shares out WIDTH channels of a chunk. Calls f(which of this thread's runs, token, column).
-template <int WIDTH, class F>
-DEVICE void each_run(F f) {
-  constexpr int RUNS = CHUNK * WIDTH / RUN;
-  UNROLL
-  for (int i = 0; i * THREADS < RUNS; i++) {
-    u32 index = i * THREADS + thread_index();
-    if (RUNS % THREADS == 0 || index < RUNS) f(i, index / (WIDTH / RUN), index % (WIDTH / RUN) * RUN);
-  }
+struct Results {
+  Lines solved, output;  // u or x; and this member's part of y or dv
+};
+
+//   u = S a    S ← S diag(d) + u bᵀ + v kᵀ    y = S r
+DEVICE Results forward_token(Slab& S, const TokenShares& token, const Lines& v) {
+  Lines u = team_sums(S.dot(token.a));
+  S.each([&](float& s, int l, int i) { s = fmaf(u.x[l], token.b.x[i], fmaf(s, token.d.x[i], v.x[l] * token.k.x[i])); });
+  return {u, S.dot(token.r)};
 }
 
-template <int WIDTH>
-DEVICE bool real_channel(int channel) {
-  return N % WIDTH == 0 || channel < N;
+//   G = dS + dy rᵀ    x = G b    dv = G k    dS ← G diag(d) + x aᵀ
+DEVICE Results adjoint_token(Slab& G, const TokenShares& token, const Lines& dy) {
+  G.each([&](float& g, int l, int i) { g = fmaf(dy.x[l], token.r.x[i], g); });
+  Lines x = team_sums(G.dot(token.b)), dv = G.dot(token.k);
+  G.each([&](float& g, int l, int i) { g = fmaf(x.x[l], token.a.x[i], g * token.d.x[i]); });
+  return {x, dv};
 }
-
-// WIDTH channels of a chunk on their way in. They wait in registers, unconverted, so that nothing stalls on the load.
-template <class T, int WIDTH>
-struct Incoming {
-  Vector<T, RUN> runs[(CHUNK * WIDTH / RUN + THREADS - 1) / THREADS];
-
-  // Padding, tokens that are not live and a null array all arrive as zeros.
-  DEVICE void fetch(const T* array, const Tokens& tokens, int first_channel = 0) {
-    each_run<WIDTH>([&](int i, int t, int column) {
-      runs[i] = {};
-      if (array && tokens.live(t) && real_channel<WIDTH>(first_channel + column)) {
-        runs[i] = vector_at<RUN>(array + tokens.at(t, first_channel + column));
-      }
-    });
-  }
-
-  DEVICE void deposit(float (&rows)[CHUNK][WIDTH]) const {
-    each_run<WIDTH>([&](int i, int t, int column) {
-      Vector<float, RUN> run;
-      UNROLL
-      for (int j = 0; j < RUN; j++) run.x[j] = to_float(runs[i].x[j]);
-      vector_at<RUN>(&rows[t][column]) = run;
-    });
-  }
-};
-
-// The same for w, which arrives as the decay and its slope. A token that is not live does not decay.
-template <int WIDTH>
-struct IncomingDecay {
-  Incoming<Element, WIDTH> narrow;
-  Incoming<float, WIDTH> wide;
-  u32 unmasked;
-
-  DEVICE static bool is_wide(const Call& call) { return sizeof(Element) == 4 || call.wide_w; }
-
-  DEVICE void fetch(const Call& call, const Tokens& tokens, int first_channel = 0) {
-    unmasked = tokens.unmasked;
-    if (is_wide(call)) return wide.fetch(reinterpret_cast<const float*>(call.w), tokens, first_channel);
-    narrow.fetch(call.w, tokens, first_channel);
-  }
-
-  DEVICE void deposit(const Call& call, float (&d)[CHUNK][WIDTH], float (*slopes)[WIDTH] = nullptr) const {
-    each_run<WIDTH>([&](int i, int t, int column) {
-      Vector<float, RUN> factors, slope;
-      UNROLL
-      for (int j = 0; j < RUN; j++) {
-        Decay decay = exact_decay(call.decay, is_wide(call) ? wide.runs[i].x[j] : to_float(narrow.runs[i].x[j]));
-        factors.x[j] = unmasked >> t & 1 ? decay.d : 1, slope.x[j] = decay.slope;
-      }
-      vector_at<RUN>(&d[t][column]) = factors;
-      if (slopes) vector_at<RUN>(&slopes[t][column]) = slope;
-    });
-  }
-};

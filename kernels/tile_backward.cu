@@ -1,19 +1,24 @@
 // The whole backward pass for heads of up to 64 channels: each input is read once and each gradient written once.
 //
-// A block takes a piece from its end to its start, in windows of the four chunks between two checkpoints.
+// A block takes a piece from its end to its start, in windows of the four chunks between two checkpoints. Three kinds
+// of warp work at once, each on what the one before has left in shared memory:
 //
-//   prepare    each warp takes one chunk                                                     tile_prepare.cuh
-//   replay     each warp takes 16 value rows of S from the checkpoint, keeping S and U       tile_steps.cuh
-//   then, for each chunk from the last to the first:
-//   values     each warp takes 16 value rows of dS through it, and hands over S, G, U and X  tile_steps.cuh
-//   keys       each warp turns 16 key columns of those into dr, dw, dk, da and db            tile_gradients.cuh
-//
-// A finished chunk's slot is drained and refilled for the next window while the other chunks are worked on.
+//   suppliers   each fetches and prepares one chunk of a window, and later writes its gradients out   tile_prepare.cuh
+//   values      each replays 16 value rows of S from the checkpoint, then takes those of dS back      tile_steps.cuh
+//               through the chunks, handing over S, G, U and X for each
+//   keys        each turns 16 key columns of those into dr, dw, dk, da and db tile_gradients.cuh
+#include "signals.cuh"
 #include "tile_gradients.cuh"
 #include "tile_steps.cuh"
 
-constexpr int SLOTS = CHECKPOINT_TOKENS / CHUNK;
-static_assert(N == 16 * WARPS && WARPS <= SLOTS, "a warp for each 16 values, and for each 16 keys");
+constexpr int WINDOW = CHECKPOINT_TOKENS / CHUNK, BLOCKS = N / 16;
+static_assert(THREADS / 32 == WINDOW + 2 * BLOCKS && BLOCKS <= 4, "a warp for each chunk, 16 values and 16 keys");
+
+using WindowPrepared = Signal<0, WINDOWS, WINDOW + BLOCKS>;
+using WindowFinished = Signal<WindowPrepared::NEXT_BARRIER, WINDOWS, WINDOW + BLOCKS>;
+using HandedOver = Signal<WindowFinished::NEXT_BARRIER, HANDOVERS, 2 * BLOCKS>;
+using HandedBack = Signal<HandedOver::NEXT_BARRIER, HANDOVERS, 2 * BLOCKS>;
+using KeyWarps = Signal<HandedBack::NEXT_BARRIER, 1, BLOCKS>;
 
 struct Slot {
   KeyTiles<N> keys;
@@ -21,31 +26,37 @@ struct Slot {
   Matrices matrices;
 };
 
-struct Shared {
-  Slot slots[SLOTS];
-  Tile<N> S[WARPS], G[WARPS];  // [value, key]
+struct Handover {
+  Tile<N> S[BLOCKS], G[BLOCKS];  // [value, key]
   Tile<N> u, x, dv;
   MatrixGradients dM;
-  alignas(16) bool strong[SLOTS];
 };
 
-// This warp's rows of the state before each chunk of the window, and of each chunk's U.
+struct Shared {
+  Slot slots[WINDOWS][WINDOW];
+  Handover handovers[HANDOVERS];
+};
+
+// A warp's rows of the state before each chunk of a window, and of each chunk's U.
 struct Replay {
-  Snapshot S[SLOTS];
-  Fragment U[SLOTS];
+  Snapshot S[WINDOW];
+  Fragment U[WINDOW];
 };
 
+// Rounds count the windows, and visits the chunks, from the piece's end.
 struct Backward {
   const Call& call;
   const Piece& piece;
   Shared& memory;
+  int rounds;
 
-  DEVICE Tokens tokens_of(int window, int i) const { return piece.chunk<CHUNK>(call, window * SLOTS + i); }
+  DEVICE int first_chunk(int round) const { return (rounds - 1 - round) * WINDOW; }
 
-  DEVICE void fetch(int window, int i) const {
-    if (window < 0) return;
-    Slot& slot = memory.slots[i];
-    Tokens tokens = tokens_of(window, i);
+  DEVICE Tokens tokens_of(int round, int i) const { return piece.chunk<CHUNK>(call, first_chunk(round) + i); }
+
+  DEVICE Slot& slot_of(u32 round, int i) const { return memory.slots[round % WINDOWS][i]; }
+
+  DEVICE void fetch(Slot& slot, const Tokens& tokens) const {
     if (!call.wide_w) slot.w.fetch(call.w, tokens);
     slot.keys.r.fetch(call.r, tokens);
     slot.keys.k.fetch(call.k, tokens);
@@ -53,109 +64,137 @@ struct Backward {
     slot.keys.b.fetch(call.b, tokens);
     slot.v.fetch(call.v, tokens);
     slot.dy.fetch(call.dy, tokens);
-    commit_copies();
   }
 
-  DEVICE void recycle(int window, int i) const {
-    drain_key_gradients(call, tokens_of(window, i), memory.slots[i].keys, memory.slots[i].w, 0);
-    fetch(window - 1, i);
-  }
-
-  DEVICE void prepare_window(int window) const {
-    await_copies<0>();
-    for (Slot& slot : memory.slots) slot.v.round_to_bf16(), slot.dy.round_to_bf16();
-    sync_block();
+  DEVICE void supply(int i) const {
     ROLLED
-    for (int i = warp_index(); i < SLOTS; i += WARPS) {
-      Slot& slot = memory.slots[i];
-      bool strong = prepare(call, tokens_of(window, i), slot.keys, slot.w, slot.matrices);
-      if (lane_index() == 0) memory.strong[i] = strong;
+    for (int round = 0; round < rounds + WINDOWS; round++) {
+      Slot& slot = slot_of(round, i);
+      if (round >= WINDOWS) {
+        WindowFinished::await(round);
+        drain_key_gradients<32>(call, tokens_of(round - WINDOWS, i), slot.keys, slot.w, 0);
+      }
+      if (round >= rounds) continue;
+      Tokens tokens = tokens_of(round, i);
+      fetch(slot, tokens);
+      commit_copies(), await_copies<0>();
+      prepare(call, tokens, slot.keys, slot.w, slot.matrices);
+      slot.v.round_to_bf16(), slot.dy.round_to_bf16();
+      WindowPrepared::post(round);
     }
-    sync_block();
   }
 
-  DEVICE Replay replay(const Snapshot& checkpoint) const {
+  DEVICE int first_token(int round) const { return first_chunk(round) * CHUNK; }
+
+  DEVICE bool has_checkpoint(int round) const { return round < rounds && piece.has_checkpoint(first_token(round)); }
+
+  DEVICE Snapshot recall(int round, int warp) const {
+    Snapshot S = {};
+    if (!has_checkpoint(round)) return S;
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++)
+      S.block[j] = checkpoint_block(piece.checkpoint<bf16>(call, first_token(round)), warp, j);
+    return S;
+  }
+
+  // `strong` has a bit for each chunk.
+  DEVICE Replay replay(StateRows S, int round, int warp, u32 strong) const {
     Replay kept;
-    StateRows S;
     UNROLL
-    for (int j = 0; j < S.BLOCKS; j++) S.block[j] = unpack(checkpoint.block[j]);
-    UNROLL
-    for (int i = 0; i < SLOTS; i++) {
-      Slot& slot = memory.slots[i];
-      Fragment V = slot.v[warp_index()].transposed().load();
+    for (int i = 0; i < WINDOW; i++) {
+      Slot& slot = slot_of(round, i);
+      Fragment V = slot.v[warp].transposed().load();
       Step step = read_state<false>(S, V, slot.keys, slot.matrices);
       kept.S[i] = step.snapshot, kept.U[i] = step.solved;
-      if (i < SLOTS - 1) update_state(S, V, step.solved, slot.keys, memory.strong[i]);
+      if (i < WINDOW - 1) update_state(S, V, step.solved, slot.keys, strong >> i & 1);
     }
     return kept;
   }
 
-  DEVICE void hand_over(Tile<N> (&state)[WARPS], const Snapshot& rows) const {
+  DEVICE static void hand_over(Tile<N>& rows, const Snapshot& state) {
     UNROLL
-    for (int j = 0; j < StateRows::BLOCKS; j++) state[warp_index()][j].store(rows.block[j]);
+    for (int j = 0; j < BLOCKS; j++) rows[j].store(state.block[j]);
   }
 
-  DEVICE void step_values(StateRows& dS, const Replay& kept, int i) const {
-    int warp = warp_index();
-    // Registers cannot be indexed at run time.
+  // Returns the next round's checkpoint, which it asks for as soon as there are registers to spare.
+  DEVICE Snapshot take_back(StateRows& dS, const StateRows& S, int round, int warp, u32 strong) const {
+    Replay kept = replay(S, round, warp, strong);
+    Snapshot next;
     UNROLL
-    for (int known = 0; known < SLOTS; known++) {
-      if (known == i) hand_over(memory.S, kept.S[known]), memory.u[warp].transposed().store(kept.U[known]);
+    for (int i = WINDOW - 1; i >= 0; i--) {
+      u32 visit = round * WINDOW + WINDOW - 1 - i;
+      Slot& slot = slot_of(round, i);
+      Handover& to = memory.handovers[visit % HANDOVERS];
+      if (visit >= HANDOVERS) HandedBack::await(visit);
+      hand_over(to.S[warp], kept.S[i]);
+      to.u[warp].transposed().store(kept.U[i]);
+      if (i == 1) next = recall(round + 1, warp);
+      Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices, strong >> i & 1);
+      hand_over(to.G[warp], step.snapshot);
+      to.x[warp].transposed().store(step.solved);
+      to.dv[warp].transposed().store(pack<Element>(step.output));
+      HandedOver::post(visit);
     }
-    Slot& slot = memory.slots[i];
-    Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices, memory.strong[i]);
-    hand_over(memory.G, step.snapshot);
-    memory.x[warp].transposed().store(step.solved);
-    memory.dv[warp].transposed().store(pack<Element>(step.output));
+    return next;
   }
 
-  DEVICE void step_keys(const Tokens& tokens, int i) const {
-    int warp = warp_index();
-    Slot& slot = memory.slots[i];
-    ValueTiles values = {memory.u, slot.v, memory.x, slot.dy};
-    memory.dM.compute(values);
-    KeyGradients<N> gradients = {call, tokens, slot.keys, slot.w, 16 * warp};
-    UNROLL
-    for (int j = 0; j < WARPS; j++) {
-      gradients.add_state_terms(memory.S[j][warp].transposed().load(), memory.G[j][warp].transposed().load(), values, j);
+  DEVICE void carry_values(int warp) const {
+    Snapshot checkpoint = recall(0, warp);
+    StateRows S, dS;
+    dS.load(piece.start(call, true, BLOCKS), 16 * warp);
+    ROLLED
+    for (int round = 0; round < rounds; round++) {
+      UNROLL
+      for (int j = 0; j < BLOCKS; j++) S.block[j] = unpack(checkpoint.block[j]);
+      if (!has_checkpoint(round)) S.load(piece.sequence_start(call, false), 16 * warp);
+      WindowPrepared::await(round);
+      // With no branch inside a window, its loads overlap its products.
+      u32 strong = vote(slot_of(round, lane_index() % WINDOW).keys.strong);
+      checkpoint = strong ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
     }
-    ChunkDecays decays(call, tokens, slot.w[warp], 16 * warp);
-    sync_block();
-    if (memory.strong[i]) return gradients.finish_strong(memory.dM);
-    gradients.finish_mild(load_operands(slot.keys, warp), decays, products_by_channel(decays), memory.dM);
+    dS.store(piece.end(call, true), 16 * warp);
+    piece.pass_baton(call);
+  }
+
+  DEVICE void find_key_gradients(const Tokens& tokens, Slot& slot, Handover& from, int warp) const {
+    bool strong = slot.keys.strong;
+    KeyGradients<N> gradients = {call, tokens, slot.keys, slot.w, warp, 16 * warp};
+    MatrixGradientSums<BLOCKS> dM = {warp};
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++) {
+      ValueOperands values = {from.u[j], slot.v[j], from.x[j], slot.dy[j]};
+      dM.add(values);
+      gradients.add_state_terms(from.S[j][warp].transposed().load(), from.G[j][warp].transposed().load(), values);
+    }
+    KeyOperands operands = load_operands(slot.keys, warp);
+    from.dv.drain<32 * BLOCKS>(call.dv, tokens);
+    dM.store(from.dM);
+    ChunkDecays decays = read_decays(call, tokens, slot.w, warp, 16 * warp);
+    KeyWarps::await();
+    if (strong) return gradients.finish_strong(from.dM);
+    gradients.finish_mild(operands, decays, from.dM);
+  }
+
+  DEVICE void carry_keys(int warp) const {
+    u32 visits = rounds * WINDOW;
+    ROLLED
+    for (u32 visit = 0; visit < visits; visit++) {
+      int round = visit / WINDOW, i = WINDOW - 1 - visit % WINDOW;
+      Tokens tokens = tokens_of(round, i);
+      HandedOver::await(visit);
+      find_key_gradients(tokens, slot_of(round, i), memory.handovers[visit % HANDOVERS], warp);
+      if (visit + HANDOVERS < visits) HandedBack::post(visit);
+      if (i == 0) WindowFinished::post(round);
+    }
   }
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) tile_backward(const Call call) {
-  Piece piece = locate(call, 1);
+  Piece piece = locate(call, 1, true);
   if (!piece.runs(call)) return piece.blank(call, call.dv), piece.blank_key_gradients(call);
-  Backward backward = {call, piece, shared<Shared>()};
-  int window = ceil_div(piece.length, CHECKPOINT_TOKENS) - 1, top = 16 * warp_index();
-  ROLLED
-  for (int i = 0; i < SLOTS; i++) backward.fetch(window, i);
-  StateRows dS;
-  dS.load(piece.start(call, true), top);
-
-  ROLLED
-  for (; window >= 0; window--) {
-    Snapshot checkpoint;
-    UNROLL
-    for (int j = 0; j < dS.BLOCKS; j++) {
-      checkpoint.block[j] = recall_state(call, piece, window * CHECKPOINT_TOKENS, warp_index(), j);
-    }
-    backward.prepare_window(window);
-    Replay kept = backward.replay(checkpoint);
-    ROLLED
-    for (int i = SLOTS - 1; i >= 0; i--) {
-      backward.step_values(dS, kept, i);
-      sync_block();
-      Tokens tokens = backward.tokens_of(window, i);
-      backward.memory.dv.drain(call.dv, tokens);
-      if (i < SLOTS - 1) backward.recycle(window, i + 1);
-      backward.step_keys(tokens, i);
-    }
-    sync_block();
-    backward.recycle(window, 0);
-  }
-  dS.store(piece.end(call, true), top);
+  Backward backward = {call, piece, shared<Shared>(), ceil_div(piece.length, CHECKPOINT_TOKENS)};
+  int warp = warp_index();
+  if (warp < WINDOW) return backward.supply(warp);
+  if (warp < WINDOW + BLOCKS) return backward.carry_values(warp - WINDOW);
+  backward.carry_keys(warp - WINDOW - BLOCKS);
 }

@@ -17,23 +17,6 @@ struct ChunkDecays {
   Fragment log2_d;
   Accumulator slope;  // d(ln d)/dw
 
-  template <class Block>
-  DEVICE ChunkDecays(const Call& call, const Tokens& tokens, Block fetched_w, int first_channel) {
-    auto read_wide = [&](int e) {
-      int t = column_of(e);
-      return tokens.live(t) ? reinterpret_cast<const float*>(call.w)[tokens.at(t, first_channel + row_of(e))] : 0;
-    };
-    Accumulator w = call.wide_w ? entrywise(read_wide) : unpack<Element>(fetched_w.transposed().load());
-    LogDecays<8> decays = fast_log_decays(call.decay, w.x);
-    slope = entrywise([&](int e) { return decays.slope[e]; });
-    log2_d = pack<f16>(entrywise([&](int e) { return decays.log2_d[e]; }));
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-      int t = column_of(2 * i);
-      log2_d.x[i] &= (tokens.live(t) ? 0xffff : 0) | (tokens.live(t + 1) ? 0xffff0000 : 0);
-    }
-  }
-
   // Whether this lane holds a logarithm beyond 5 in size, or NaN: the addition then carries into that half's top bit.
   DEVICE bool strong() const {
     constexpr u32 FIVE = 0x4500, BOTH = 0x10001;
@@ -44,23 +27,64 @@ struct ChunkDecays {
   }
 };
 
+// COUNT blocks of channels, from `first_block` of the tile on. A float32 w has no tile, and is read from global memory.
+template <int COUNT, int WIDTH>
+DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
+                        int first_channel) {
+  float w[8 * COUNT];
+  if (call.wide_w) {
+    UNROLL
+    for (int i = 0; i < 8 * COUNT; i++) {
+      int t = column_of(i % 8);
+      const float* token = reinterpret_cast<const float*>(call.w) + tokens.at(t, first_channel + row_of(0));
+      w[i] = tokens.live(t) ? token[i / 8 * 16 + (i & 2) * 4] : 0;
+    }
+  } else {
+    UNROLL
+    for (int j = 0; j < COUNT; j++) {
+      Accumulator block = unpack<Element>(tile[first_block + j].transposed().load());
+      UNROLL
+      for (int e = 0; e < 8; e++) w[8 * j + e] = block.x[e];
+    }
+  }
+  LogDecays<8 * COUNT> decays = fast_log_decays(call.decay, w);
+  UNROLL
+  for (int j = 0; j < COUNT; j++) {
+    out[j].slope = entrywise([&](int e) { return decays.slope[8 * j + e]; });
+    out[j].log2_d = pack<f16>(entrywise([&](int e) { return decays.log2_d[8 * j + e]; }));
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      int t = column_of(2 * i);
+      out[j].log2_d.x[i] &= (tokens.live(t) ? 0xffff : 0) | (tokens.live(t + 1) ? 0xffff0000 : 0);
+    }
+  }
+}
+
+template <int WIDTH>
+DEVICE ChunkDecays read_decays(const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int block,
+                               int first_channel) {
+  ChunkDecays decays;
+  read_decays<1>(&decays, call, tokens, tile, block, first_channel);
+  return decays;
+}
+
 struct RunningProducts {
   Accumulator through, before, inverse;  // P_t, P_(t-1), 1 / P_t
 
   DEVICE RunningProducts(const Accumulator& log2_through, const Accumulator& log2_before)
       : through(entrywise([&](int e) { return fast_exp2(log2_through.x[e]); })),
         before(entrywise([&](int e) { return fast_exp2(log2_before.x[e]); })),
-        inverse(entrywise([&](int e) { return fast_exp2(-log2_through.x[e]); })) {}
+        inverse(entrywise([&](int e) { return fast_reciprocal(through.x[e]); })) {}
 };
 
 // [token, channel]
 DEVICE RunningProducts products_by_token(const ChunkDecays& decays) {
-  return {product_f16(ones_through<f16>(), decays.log2_d), product_f16(ones_before<f16>(), decays.log2_d)};
+  return {product_f16(triangle(F16_ONE, 0), decays.log2_d), product_f16(triangle(F16_ONE, 1), decays.log2_d)};
 }
 
 // [channel, token]
 DEVICE RunningProducts products_by_channel(const ChunkDecays& decays) {
-  return {product_f16(decays.log2_d, ones_through<f16>()), product_f16(decays.log2_d, ones_before<f16>())};
+  return {product_f16(decays.log2_d, triangle(F16_ONE, 0)), product_f16(decays.log2_d, triangle(F16_ONE, 1))};
 }
 
 DEVICE Fragment scaled(const Fragment& input, const Accumulator& factors) {
@@ -71,8 +95,19 @@ DEVICE Fragment scaled(const Fragment& input, const Accumulator& factors) {
 template <int WIDTH>
 struct KeyTiles {
   Tile<WIDTH> r, k, a, b;
-  alignas(16) float P[WIDTH];
+  ColumnFactors<WIDTH> P;
+  bool strong;
 };
+
+// One block of each.
+struct KeyOperands {
+  Fragment R, K, A, B;
+};
+
+DEVICE KeyOperands scaled(const KeyOperands& inputs, const RunningProducts& P) {
+  return {scaled(inputs.R, P.through), scaled(inputs.K, P.inverse), scaled(inputs.A, P.before),
+          scaled(inputs.B, P.inverse)};
+}
 
 // Lane s holds column s of Mab and Mrb; lane 16 + s that of Mak and Mrk.
 struct MatrixColumns {
@@ -101,7 +136,7 @@ DEVICE void scale_strong_channel(const Call& call, const Tokens& tokens, int cha
     if (t >= own) columns.with_r[t] = fmaf(r_t, followed, columns.with_r[t]);
     P *= d_t;
   }
-  (follows_b ? tiles.b : tiles.k).data[own][column] = from_float<bf16>(followed).bits;
-  (follows_b ? tiles.a : tiles.r).data[own][column] = from_float<bf16>((follows_b ? a : r * d) * P_before).bits;
+  (follows_b ? tiles.b : tiles.k)(own, column) = from_float<bf16>(followed).bits;
+  (follows_b ? tiles.a : tiles.r)(own, column) = from_float<bf16>((follows_b ? a : r * d) * P_before).bits;
   if (lane_index() == 0) tiles.P[column] = P;
 }

@@ -14,9 +14,9 @@
 #include "key_column.cuh"
 #include "tile_decay.cuh"
 
-// A chunk's value-side operands, each [token, value].
-struct ValueTiles {
-  Tile<N> &u, &v, &x, &dy;
+// One block of a chunk's value-side operands, each [token, value].
+struct ValueOperands {
+  Fragment U, V, X, dY;
 };
 
 struct MatrixGradients {
@@ -29,36 +29,43 @@ struct MatrixGradients {
   DEVICE Square::View rb() { return squares[2].block(); }
 
   DEVICE Square::View rk() { return squares[3].block(); }
+};
 
-  // The warps share the four.
-  DEVICE void compute(const ValueTiles& values) {
+// The WARPS share the four matrices, each summing its own over the value blocks.
+template <int WARPS>
+struct MatrixGradientSums {
+  int warp;
+  Accumulator sums[4 / WARPS] = {};
+
+  DEVICE void add(const ValueOperands& values) {
     UNROLL
-    for (int first = 0; first < 4; first += WARPS) {
-      int i = first + warp_index();
-      Tile<N>&left = i < 2 ? values.x : values.dy, &right = i % 2 ? values.v : values.u;
-      Accumulator sum = {};
-      UNROLL
-      for (int j = 0; j < N / 16; j++) add_product(sum, left[j].load(), right[j]);
-      squares[i].block().store(pack(entrywise([&](int e) { return column_of(e) + (i < 2) <= row_of(e) ? sum.x[e] : 0; })));
+    for (int n = 0; n < 4 / WARPS; n++) {
+      int i = n * WARPS + warp;
+      add_product(sums[n], select(i < 2, values.X, values.dY), select(i % 2, values.V, values.U));
+    }
+  }
+
+  DEVICE void store(MatrixGradients& dM) const {
+    UNROLL
+    for (int n = 0; n < 4 / WARPS; n++) {
+      int i = n * WARPS + warp;
+      dM.squares[i].block().store(lower(pack(sums[n]), i < 2));
     }
   }
 };
 
-// R, K, A and B as [key, token].
-struct KeyOperands {
-  Fragment R, K, A, B;
-};
-
+// As [key, token].
 template <int WIDTH>
 DEVICE KeyOperands load_operands(KeyTiles<WIDTH>& keys, int block) {
-  return {keys.r[block].transposed().load(), keys.k[block].transposed().load(), keys.a[block].transposed().load(), keys.b[block].transposed().load()};
+  return {keys.r[block].transposed().load(), keys.k[block].transposed().load(), keys.a[block].transposed().load(),
+          keys.b[block].transposed().load()};
 }
 
 // Σ_(s<t) along each row. Two bf16 terms keep enough bits for the cancellation that follows.
 DEVICE Accumulator sums_before(const Accumulator& m) {
   Fragment high = pack(m);
-  Accumulator sums = product(high, ones_before<bf16>());
-  add_product(sums, pack(m - unpack(high)), ones_before<bf16>());
+  Accumulator sums = product(high, triangle(BF16_ONE, 1));
+  add_product(sums, pack(m - unpack(high)), triangle(BF16_ONE, 1));
   return sums;
 }
 
@@ -69,20 +76,20 @@ struct KeyGradients {
   const Tokens& tokens;
   KeyTiles<WIDTH>& keys;
   Tile<WIDTH>& w;
-  int first_channel;
+  int block, first_channel;  // in the tiles, and in the head
   Accumulator dR = {}, dK = {}, dA = {}, dB = {}, GS = {};
 
-  // Adds the terms in S and G for value block j. Both come as [key, value].
-  DEVICE void add_state_terms(const Fragment& S, const Fragment& G, const ValueTiles& values, int j) {
-    add_product(dR, S, values.dy[j]);
-    add_product(dA, S, values.x[j]);
-    add_product(dB, G, values.u[j]);
-    add_product(dK, G, values.v[j]);
+  // Adds the terms in S and G for one value block. Both come as [key, value].
+  DEVICE void add_state_terms(const Fragment& S, const Fragment& G, const ValueOperands& values) {
+    add_product(dR, S, values.dY);
+    add_product(dA, S, values.X);
+    add_product(dB, G, values.U);
+    add_product(dK, G, values.V);
     add_product(GS, G, S);
   }
 
-  DEVICE void finish_mild(const KeyOperands& operands, const ChunkDecays& decays, const RunningProducts& P,
-                          MatrixGradients& dM) {
+  DEVICE void finish_mild(const KeyOperands& operands, const ChunkDecays& decays, MatrixGradients& dM) {
+    RunningProducts P = products_by_channel(decays);
     Accumulator R = unpack(operands.R), A = unpack(operands.A);
     Accumulator across = row_sums(diagonal(GS) + dR * R + dA * A);
     add_product(dA, operands.B, dM.ab());
@@ -98,7 +105,7 @@ struct KeyGradients {
 
     sync_warp();
     store<Element>(dR * P.through, dK * P.inverse, dA * P.before, dB * P.inverse);
-    if (!call.wide_w) return w[warp_index()].transposed().store(pack<Element>(dw));
+    if (!call.wide_w) return w[block].transposed().store(pack<Element>(dw));
     UNROLL
     for (int i = 0; i < 8; i++) {
       int t = column_of(i);
@@ -122,7 +129,7 @@ struct KeyGradients {
     for (int t = 0; t < CHUNK; t++) {
       i64 at = tokens.at(t, channel);
       auto read = [&](const Element* array) { return tokens.live(t) ? to_float(array[at]) : 0; };
-      auto held = [&](Tile<WIDTH>& tile) { return to_float(bf16{tile.data[t][column]}); };
+      auto held = [&](Tile<WIDTH>& tile) { return to_float(bf16{tile(t, column)}); };
       Decay decay = tokens.live(t) ? exact_decay(call.decay, read_w(call, at)) : Decay{1, 0};
       key.d[t] = decay.d, slope[t] = decay.slope;
       key.r[t] = read(call.r), key.k[t] = read(call.k), key.a[t] = read(call.a), key.b[t] = read(call.b);
@@ -136,7 +143,7 @@ struct KeyGradients {
     key.step_gradient(products);
     ROLLED
     for (int t = 0; t < tokens.count; t++) {
-      auto put = [&](Tile<WIDTH>& tile, float x) { tile.data[t][column] = from_float<Element>(x).bits; };
+      auto put = [&](Tile<WIDTH>& tile, float x) { tile(t, column) = from_float<Element>(x).bits; };
       put(keys.r, key.dr[t]), put(keys.k, key.dk[t]), put(keys.a, key.da[t]), put(keys.b, key.db[t]);
       float dw = tokens.live(t) ? key.dd[t] * slope[t] : 0;
       call.wide_w ? write_dw(call, tokens.at(t, channel), dw) : put(w, dw);
@@ -145,19 +152,19 @@ struct KeyGradients {
 
   template <class T>
   DEVICE void store(const Accumulator& r, const Accumulator& k, const Accumulator& a, const Accumulator& b) {
-    keys.r[warp_index()].transposed().store(pack<T>(r));
-    keys.k[warp_index()].transposed().store(pack<T>(k));
-    keys.a[warp_index()].transposed().store(pack<T>(a));
-    keys.b[warp_index()].transposed().store(pack<T>(b));
+    keys.r[block].transposed().store(pack<T>(r));
+    keys.k[block].transposed().store(pack<T>(k));
+    keys.a[block].transposed().store(pack<T>(a));
+    keys.b[block].transposed().store(pack<T>(b));
   }
 };
 
-template <int WIDTH>
+template <int MOVERS, int WIDTH>
 DEVICE void drain_key_gradients(const Call& call, const Tokens& tokens, KeyTiles<WIDTH>& keys, Tile<WIDTH>& w,
                                 int first_channel) {
-  keys.r.drain(call.dr + first_channel, tokens);
-  keys.k.drain(call.dk + first_channel, tokens);
-  keys.a.drain(call.da + first_channel, tokens);
-  keys.b.drain(call.db + first_channel, tokens);
-  if (!call.wide_w) w.drain(call.dw + first_channel, tokens);
+  keys.r.template drain<MOVERS>(call.dr + first_channel, tokens);
+  keys.k.template drain<MOVERS>(call.dk + first_channel, tokens);
+  keys.a.template drain<MOVERS>(call.da + first_channel, tokens);
+  keys.b.template drain<MOVERS>(call.db + first_channel, tokens);
+  if (!call.wide_w) w.template drain<MOVERS>(call.dw + first_channel, tokens);
 }

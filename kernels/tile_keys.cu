@@ -11,9 +11,10 @@
 //
 // with P applied as tile_steps.cuh says in a strong chunk. One visit's inputs are fetched during the visit before.
 #include "tile_gradients.cuh"
+#include "tile_state.cuh"
 #include "visits.cuh"
 
-constexpr int KEYS = 16 * WARPS, BLOCKS = N / 16;
+constexpr int WARPS = THREADS / 32, KEYS = 16 * WARPS, BLOCKS = N / 16;
 constexpr int WINDOW = CHECKPOINT_TOKENS / CHUNK;
 
 struct Stage {
@@ -29,30 +30,27 @@ struct Shared {
 
 // A chunk's operands for this warp's channels. Unlike the sweeps, it judges strength by those channels alone.
 struct Scaled {
-  ChunkDecays decays;
-  RunningProducts products;
   bool strong;
   KeyOperands operands;
   Accumulator P;  // the same along each row
 
-  DEVICE Scaled(const Call& call, const Tokens& tokens, Stage& stage, int first_channel)
-      : decays(call, tokens, stage.w[warp_index()], first_channel),
-        products(products_by_channel(decays)),
-        strong(ballot(decays.strong())) {
+  DEVICE Scaled(const Call& call, const Tokens& tokens, Stage& stage, int warp, int first_channel) {
+    ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);
+    strong = vote(decays.strong());
     if (strong) {
       MatrixColumns unused = {};
       sync_warp();
       ROLLED
       for (int i = 0; i < 16; i++) scale_strong_channel(call, tokens, first_channel + i, stage.keys, unused);
       sync_warp();
-      operands = load_operands(stage.keys, warp_index());
+      operands = load_operands(stage.keys, warp);
       P = entrywise([&](int e) { return stage.keys.P[first_channel % KEYS + row_of(e)]; });
       return;
     }
-    KeyOperands raw = load_operands(stage.keys, warp_index());
-    operands = {scaled(raw.R, products.through), scaled(raw.K, products.inverse), scaled(raw.A, products.before),
-                scaled(raw.B, products.inverse)};
-    float last[2] = {shuffle(products.through.x[5], lane_index() | 3), shuffle(products.through.x[7], lane_index() | 3)};
+    RunningProducts products = products_by_channel(decays);
+    operands = scaled(load_operands(stage.keys, warp), products);
+    float last[2] = {shuffle(products.through.x[5], lane_index() | 3),
+                     shuffle(products.through.x[7], lane_index() | 3)};
     P = entrywise([&](int e) { return last[e / 2 % 2]; });
   }
 
@@ -64,91 +62,131 @@ struct Scaled {
 struct Keys {
   const Call& call;
   const Piece& piece;
+  int warp;
   int first_key, first_channel;  // of the block, and of this warp
 
   DEVICE void fetch(Stage& stage, const Visit<WINDOW>& visit) const {
     if (visit.done()) return;
     Tokens tokens = piece.chunk<CHUNK>(call, visit.chunk);
-    if (!call.wide_w) stage.w.fetch(call.w + first_key, tokens);
-    stage.keys.k.fetch(call.k + first_key, tokens);
-    stage.keys.b.fetch(call.b + first_key, tokens);
-    stage.u.fetch(static_cast<const bf16*>(call.u), tokens);
-    stage.v.fetch(call.v, tokens);
+    if (!call.wide_w) stage.w.fetch<THREADS>(call.w + first_key, tokens);
+    stage.keys.k.fetch<THREADS>(call.k + first_key, tokens);
+    stage.keys.b.fetch<THREADS>(call.b + first_key, tokens);
+    stage.u.fetch<THREADS>(static_cast<const bf16*>(call.u), tokens);
+    stage.v.fetch<THREADS>(call.v, tokens);
     if (!visit.replays) {
-      stage.keys.r.fetch(call.r + first_key, tokens);
-      stage.keys.a.fetch(call.a + first_key, tokens);
-      stage.x.fetch(static_cast<const bf16*>(call.x), tokens);
-      stage.dy.fetch(call.dy, tokens);
+      stage.keys.r.fetch<THREADS>(call.r + first_key, tokens);
+      stage.keys.a.fetch<THREADS>(call.a + first_key, tokens);
+      stage.x.fetch<THREADS>(static_cast<const bf16*>(call.x), tokens);
+      stage.dy.fetch<THREADS>(call.dy, tokens);
     }
     commit_copies();
   }
 
-  // The state passes through bf16 here, but at most three times from a checkpoint.
-  DEVICE void replay(Stage& stage, const Tokens& tokens, const Fragment* before, Fragment* after) const {
-    Scaled chunk(call, tokens, stage, first_channel);
-    Accumulator first = chunk.P_if(chunk.strong), last = chunk.P_if(!chunk.strong);
-    UNROLL_BY(4)
+  // Sᵀ before the window that `visit` opens, as yet with each block the wrong way round.
+  DEVICE void recall(Snapshot& S, const Visit<WINDOW>& visit) const {
+    int t = visit.chunk * CHUNK;
+    if (visit.done() || !piece.has_checkpoint(t)) return;
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++)
+      S.block[j] = checkpoint_block(piece.checkpoint<bf16>(call, t), j, first_channel / 16);
+  }
+
+  DEVICE void open_window(Snapshot& S, const Visit<WINDOW>& visit) const {
+    if (piece.has_checkpoint(visit.chunk * CHUNK)) {
+      UNROLL
+      for (int j = 0; j < BLOCKS; j++) S.block[j] = transpose(S.block[j]);
+      return;
+    }
+    const float* initial = piece.sequence_start(call, false);
+    UNROLL
     for (int j = 0; j < BLOCKS; j++) {
-      Accumulator S = unpack(before[j]) * first;
-      add_product(S, chunk.operands.B, stage.u[j].transposed());
-      add_product(S, chunk.operands.K, stage.v[j].transposed());
-      after[j] = pack(S * last);
+      S.block[j] = pack(entrywise(
+          [&](int e) { return initial ? initial[(16 * j + column_of(e)) * N + first_channel + row_of(e)] : 0; }));
     }
   }
 
-  DEVICE void step(Stage& stage, const Tokens& tokens, const Fragment* S, StateRows& dS, MatrixGradients& dM) const {
-    ValueTiles values = {stage.u, stage.v, stage.x, stage.dy};
-    dM.compute(values);
-    Scaled chunk(call, tokens, stage, first_channel);
-    KeyGradients<KEYS> gradients = {call, tokens, stage.keys, stage.w, first_channel};
+  // The state passes through bf16 here, but at most three times from a checkpoint.
+  DEVICE void replay(Stage& stage, const Tokens& tokens, Snapshot& S) const {
+    Scaled chunk(call, tokens, stage, warp, first_channel);
+    Accumulator first = chunk.P_if(chunk.strong), last = chunk.P_if(!chunk.strong);
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++) {
+      Accumulator sum = unpack(S.block[j]) * first;
+      add_product(sum, chunk.operands.B, stage.u[j].transposed());
+      add_product(sum, chunk.operands.K, stage.v[j].transposed());
+      S.block[j] = pack(sum * last);
+    }
+  }
+
+  // Calls `S_is_free` once it is.
+  template <class F>
+  DEVICE void step(Stage& stage, const Tokens& tokens, const Snapshot& S, StateRows& dS, MatrixGradients& dM,
+                   F S_is_free) const {
+    Scaled chunk(call, tokens, stage, warp, first_channel);
+    KeyGradients<KEYS> gradients = {call, tokens, stage.keys, stage.w, warp, first_channel};
+    MatrixGradientSums<WARPS> sums = {warp};
     Accumulator first = chunk.P_if(!chunk.strong);
     UNROLL
     for (int j = 0; j < BLOCKS; j++) {
-      gradients.add_state_terms(S[j], pack(dS.block[j] * first), values, j);
-      dS.block[j] = dS.block[j] * chunk.P;
+      ValueOperands values = {stage.u[j], stage.v[j], stage.x[j], stage.dy[j]};
+      sums.add(values);
+      dS.block[j] = dS.block[j] * first;
+      gradients.add_state_terms(S.block[j], pack(dS.block[j]), values);
+    }
+    sums.store(dM);
+    S_is_free();
+    if (chunk.strong) {
+      UNROLL
+      for (int j = 0; j < BLOCKS; j++) dS.block[j] = dS.block[j] * chunk.P;
+    }
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++) {
       add_product(dS.block[j], chunk.operands.A, stage.x[j].transposed());
       add_product(dS.block[j], chunk.operands.R, stage.dy[j].transposed());
     }
     sync_block();
     if (chunk.strong) return gradients.finish_strong(dM);
-    gradients.finish_mild(chunk.operands, chunk.decays, chunk.products, dM);
+    ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);  // again, to spare registers
+    gradients.finish_mild(chunk.operands, decays, dM);
   }
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
-  Piece piece = locate(call, N / KEYS);
+  Piece piece = locate(call, N / KEYS, true);
   if (!piece.runs(call)) return piece.blank_key_gradients(call);
   Shared& memory = shared<Shared>();
-  Keys keys = {call, piece, piece.slice * KEYS, piece.slice * KEYS + 16 * warp_index()};
+  int warp = warp_index();
+  Keys keys = {call, piece, warp, piece.slice * KEYS, piece.slice * KEYS + 16 * warp};
   Visit<WINDOW> visit(ceil_div(piece.length, CHUNK));
   keys.fetch(memory.stages[0], visit);
 
   StateRows dS;
-  const float* dfinal = piece.start(call, true);
-  dS.fill([&](int key, int value) { return dfinal ? dfinal[value * N + keys.first_channel + key] : 0; });
+  dS.load_transposed(piece.start(call, true, BLOCKS), keys.first_channel);
 
-  Fragment S[WINDOW][BLOCKS];  // too large for registers: it lives in local memory
+  Snapshot S, kept[WINDOW - 1];  // `kept` is too large for registers: it lives in local memory
+  keys.recall(S, visit);
   ROLLED
   for (int parity = 0; !visit.done(); visit = visit.next(), parity ^= 1) {
     Stage& stage = memory.stages[parity];
-    if (visit.opens_window()) {
-      UNROLL_BY(4)
-      for (int j = 0; j < BLOCKS; j++) {
-        S[0][j] = transpose(recall_state(call, piece, visit.chunk * CHUNK, j, keys.first_channel / 16));
-      }
-    }
+    if (visit.opens_window()) keys.open_window(S, visit);
     await_copies<0>();
-    stage.v.round_to_bf16(), stage.dy.round_to_bf16();
+    stage.v.round_to_bf16<THREADS>(), stage.dy.round_to_bf16<THREADS>();
     sync_block();
     keys.fetch(memory.stages[parity ^ 1], visit.next());
 
     Tokens tokens = piece.chunk<CHUNK>(call, visit.chunk);
     if (visit.replays) {
-      keys.replay(stage, tokens, S[visit.place()], S[visit.place() + 1]);
+      kept[visit.place()] = S;
+      keys.replay(stage, tokens, S);
     } else {
-      keys.step(stage, tokens, S[visit.place()], dS, memory.dM);
+      keys.step(stage, tokens, S, dS, memory.dM, [&] {
+        if (visit.place() == 0) return keys.recall(S, visit.next());
+        S = kept[visit.place() - 1];
+      });
       sync_block();
-      drain_key_gradients(call, tokens, stage.keys, stage.w, keys.first_key);
+      drain_key_gradients<THREADS>(call, tokens, stage.keys, stage.w, keys.first_key);
     }
   }
+  dS.store_transposed(piece.baton(call), keys.first_channel);
+  piece.pass_baton(call);
 }

@@ -28,8 +28,9 @@ DEVICE void invert(Matrices& m) {
       }
     }
   }
-  Accumulator half = entrywise([&](int i) { return lane_index() < CHUNK ? column[i] : column[8 + i]; });
-  *reinterpret_cast<Fragment*>(m.W_transposed.block().lane_run(true)) = pack(half);
+  Fragment upper = pack(entrywise([&](int i) { return column[i]; }));
+  Fragment lower = pack(entrywise([&](int i) { return column[8 + i]; }));
+  *reinterpret_cast<Fragment*>(m.W_transposed.block().lane_run(true)) = select(lane_index() < CHUNK, upper, lower);
   sync_warp();
 }
 
@@ -51,40 +52,46 @@ DEVICE void prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& 
   }
 }
 
-// Returns whether the chunk is strong. `m` may lie over `w`. Summaries do without r or without k.
+// `m` may lie over `w`. Summaries do without r or without k.
 template <bool WITH_R = true, bool WITH_K = true>
-DEVICE bool prepare(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m) {
+DEVICE void prepare(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m) {
+  constexpr int GROUP = N < 64 ? N / 16 : 4;  // blocks whose arithmetic may overlap
+  auto load = [&](int j) {
+    return KeyOperands{WITH_R ? keys.r[j].load() : Fragment{}, WITH_K ? keys.k[j].load() : Fragment{}, keys.a[j].load(),
+                       keys.b[j].load()};
+  };
   Accumulator ab = {}, ak = {}, rb = {}, rk = {};
   bool strong = false;
-  UNROLL_BY(N <= 64 ? 4 : 2)
-  for (int j = 0; j < N / 16; j++) {
-    ChunkDecays decays(call, tokens, w[j], 16 * j);
-    strong |= decays.strong();
-    RunningProducts P = products_by_token(decays);
-    if (row_of(2) == CHUNK - 1) {
-      vector_at<2>(keys.P + 16 * j + column_of(2)) = {{P.through.x[2], P.through.x[3]}};
-      vector_at<2>(keys.P + 16 * j + column_of(6)) = {{P.through.x[6], P.through.x[7]}};
+  sync_warp();
+  ROLLED
+  for (int first = 0; first < N / 16; first += GROUP) {
+    ChunkDecays decays[GROUP];
+    read_decays<GROUP>(decays, call, tokens, w, first, 16 * first);
+    KeyOperands inputs = load(first);
+    UNROLL
+    for (int i = 0; i < GROUP; i++) {
+      int j = first + i;
+      strong |= decays[i].strong();
+      RunningProducts P = products_by_token(decays[i]);
+      auto [R, K, A, B] = scaled(inputs, P);
+      if (i + 1 < GROUP) inputs = load(j + 1);
+      sync_warp();
+      keys.P.store_last_row(j, P.through);
+      keys.a[j].store(A), keys.b[j].store(B, false), add_product(ab, A, B);
+      if (WITH_R) keys.r[j].store(R), add_product(rb, R, B);
+      if (WITH_K) keys.k[j].store(K, false), add_product(ak, A, K);
+      if (WITH_R && WITH_K) add_product(rk, R, K);
     }
-    Fragment A = scaled(keys.a[j].load(), P.before), B = scaled(keys.b[j].load(), P.inverse), R, K;
-    if (WITH_R) R = scaled(keys.r[j].load(), P.through);
-    if (WITH_K) K = scaled(keys.k[j].load(), P.inverse);
-    sync_warp();
-    keys.a[j].store(A), keys.b[j].store(B), add_product(ab, A, B);
-    if (WITH_R) keys.r[j].store(R), add_product(rb, R, B);
-    if (WITH_K) keys.k[j].store(K), add_product(ak, A, K);
-    if (WITH_R && WITH_K) add_product(rk, R, K);
   }
 
   sync_warp();
-  if (ballot(strong)) {
-    prepare_strong(call, tokens, keys, m);
-    return true;
-  }
+  strong = vote(strong);
+  if (lane_index() == 0) keys.strong = strong;
+  if (strong) return prepare_strong(call, tokens, keys, m);
   UNROLL
   for (int e = 0; e < 8; e += 2) vector_at<2>(m.ab(row_of(e)) + column_of(e)) = {{ab.x[e], ab.x[e + 1]}};
   invert(m);
-  if (WITH_K) m.ak.block().store(pack(strictly_lower(ak)));
-  if (WITH_R) m.rb.block().store(pack(lower(rb)));
-  if (WITH_R && WITH_K) m.rk.block().store(pack(lower(rk)));
-  return false;
+  if (WITH_K) m.ak.block().store(lower(pack(ak), true));
+  if (WITH_R) m.rb.block().store(lower(pack(rb)));
+  if (WITH_R && WITH_K) m.rk.block().store(lower(pack(rk)));
 }

@@ -9,11 +9,7 @@
 // In a strong chunk B and K already hold P, so there S' = S diag(P) + ..., G = dS' and dS = G diag(P) + ...
 #pragma once
 #include "tile_prepare.cuh"
-
-// The state as an operand of products.
-struct Snapshot {
-  Fragment block[StateRows::BLOCKS];
-};
+#include "tile_state.cuh"
 
 struct Step {
   Fragment solved;     // U, or X

@@ -4,125 +4,140 @@
 //   ADJOINT             dS from the last token back: writes dv, X and the initial state's gradient
 //   either, as SUMMARY  2N rows from [0; I], the lower N fed nothing: writes only where they end, [Z; M]
 //
-// A block works on a window of SLOTS chunks. First each warp prepares a chunk. Then each takes its own 16 rows through
-// all of them, and as the last warp leaves a chunk its slot is drained and refilled for the next window.
+// Chunks pass through a ring of SLOTS in shared memory, between two kinds of warp:
+//
+//   suppliers   one for each slot: fetches a chunk, prepares it, and writes its results out once it has been used
+//   carriers    each takes its own 16 rows of the state through every chunk
+#include "signals.cuh"
 #include "tile_steps.cuh"
 
-constexpr int ROWS = 16 * WARPS, VALUES = ROWS < N ? ROWS : N;
+constexpr int CARRIERS = THREADS / 32 - SUPPLIERS;
+constexpr int ROWS = 16 * CARRIERS, VALUES = ROWS < N ? ROWS : N;
 constexpr int SLICES = (SUMMARY ? 2 * N : N) / ROWS;
 constexpr bool WITH_R = !SUMMARY || ADJOINT, WITH_K = !SUMMARY || !ADJOINT;
 
+using Prepared = Signal<0, SLOTS, 1 + CARRIERS>;
+using Used = Signal<Prepared::NEXT_BARRIER, SLOTS, 1 + CARRIERS>;
+
 struct Slot {
   KeyTiles<N> keys;
+  Tile<VALUES> values;  // v or dy, then y or dv
 
   union {
     Tile<N> w;
-    Matrices matrices;
-  };
 
-  Tile<VALUES> values;  // v or dy, then y or dv
+    struct {
+      Matrices matrices;
+#if KEEPS_SOLVED
+      Tile<VALUES> solved;  // U or X, for tile_keys.cu
+#endif
+    } after_w;
+  };
 };
 
 struct Shared {
   Slot slots[SLOTS];
-#if HEAD_SIZE > 64
-  Tile<VALUES> solved[2];
-#endif
-  alignas(16) bool strong[SLOTS];
 };
 
 struct Sweep {
   const Call& call;
   const Piece& piece;
-  Shared& memory;
-  int chunks, first_value, top;  // `top` is this warp's first row
+  int chunks, first_row;
 
   DEVICE Tokens tokens_of(int step) const { return piece.chunk<CHUNK>(call, ADJOINT ? chunks - 1 - step : step); }
 
-  DEVICE void fetch(Slot& slot, int step) const {
-    if (step >= chunks) return;
-    Tokens tokens = tokens_of(step);
+  DEVICE void fetch(Slot& slot, const Tokens& tokens) const {
     if (!call.wide_w) slot.w.fetch(call.w, tokens);
     slot.keys.a.fetch(call.a, tokens);
     slot.keys.b.fetch(call.b, tokens);
     if (WITH_R) slot.keys.r.fetch(call.r, tokens);
     if (WITH_K) slot.keys.k.fetch(call.k, tokens);
-    slot.values.fetch((ADJOINT ? call.dy : call.v) + first_value, tokens);
-    commit_copies();
+    slot.values.fetch((ADJOINT ? call.dy : call.v) + first_row % N, tokens);
   }
 
-  DEVICE void prepare_window(int first_step, int count) const {
-    await_copies<0>();
-    for (int i = 0; i < count; i++) memory.slots[i].values.round_to_bf16();
-    sync_block();
+  DEVICE void drain(Slot& slot, const Tokens& tokens) const {
+    slot.values.drain((ADJOINT ? call.dv : call.y) + first_row, tokens);
+#if KEEPS_SOLVED
+    if (auto* array = static_cast<bf16*>(ADJOINT ? call.x : call.u))
+      slot.after_w.solved.drain(array + first_row, tokens);
+    sync_warp();
+#endif
+  }
+
+  // With two slots, a supplier fetches into one while it prepares the other.
+  DEVICE void supply(Shared& memory, int warp) const {
     ROLLED
-    for (int i = warp_index(); i < count; i += WARPS) {
-      Slot& slot = memory.slots[i];
-      bool strong = prepare<WITH_R, WITH_K>(call, tokens_of(first_step + i), slot.keys, slot.w, slot.matrices);
-      if (lane_index() == 0) memory.strong[i] = strong;
+    for (int step = warp; step < chunks + SLOTS; step += SUPPLIERS) {
+      Slot& emptied = memory.slots[u32(step) % SLOTS];
+      if (step >= SLOTS) {
+        Used::await(step);
+        if (!SUMMARY) drain(emptied, tokens_of(step - SLOTS));
+      }
+      if (step < chunks) fetch(emptied, tokens_of(step));
+      commit_copies();
+
+      int due = step - (SLOTS - SUPPLIERS);
+      if (due < 0 || due >= chunks) continue;
+      Slot& slot = memory.slots[u32(due) % SLOTS];
+      await_copies<SLOTS / SUPPLIERS - 1>();
+      prepare<WITH_R, WITH_K>(call, tokens_of(due), slot.keys, slot.w, slot.after_w.matrices);
+      slot.values.round_to_bf16();
+      Prepared::post(due);
     }
-    sync_block();
   }
 
-  DEVICE void keep_checkpoint(const StateRows& S, int t) const {
+  DEVICE void keep_checkpoint(const StateRows& S, int t, int top) const {
     if (ADJOINT || SUMMARY || !call.checkpoints || t % CHECKPOINT_TOKENS || !piece.has_checkpoint(t)) return;
     bf16* checkpoint = piece.checkpoint<bf16>(call, t);
     UNROLL
     for (int j = 0; j < S.BLOCKS; j++) checkpoint_block(checkpoint, top / 16, j) = pack(S.block[j]);
   }
 
-  DEVICE void advance(StateRows& S, int index, int step) const {
-    Slot& slot = memory.slots[index];
-    auto own_values = slot.values[warp_index() % slot.values.BLOCKS];
-    Fragment input = SUMMARY && top >= N ? Fragment{} : own_values.transposed().load();
-    keep_checkpoint(S, step * CHUNK);
-    Step result = ADJOINT ? adjoint_step<!SUMMARY>(S, input, slot.keys, slot.matrices, memory.strong[index])
-                          : forward_step<!SUMMARY>(S, input, slot.keys, slot.matrices, memory.strong[index]);
-    if (SUMMARY) return sync_block();
-
+  DEVICE void take_through(StateRows& S, Slot& slot, int warp, bool strong) const {
+    auto values = slot.values[warp % slot.values.BLOCKS].transposed();
+    Fragment input = SUMMARY && first_row + 16 * warp >= N ? Fragment{} : values.load();
+    Step step = ADJOINT ? adjoint_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong)
+                        : forward_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong);
+    if (SUMMARY) return;
     sync_warp();
-    own_values.transposed().store(pack<Element>(result.output));
-#if HEAD_SIZE > 64
-    Tile<VALUES>& solved = memory.solved[step % 2];
-    solved[warp_index()].transposed().store(result.solved);
+    values.store(pack<Element>(step.output));
+#if KEEPS_SOLVED
+    slot.after_w.solved[warp].transposed().store(step.solved);
 #endif
-    sync_block();
-    Tokens tokens = tokens_of(step);
-    slot.values.drain((ADJOINT ? call.dv : call.y) + first_value, tokens);
-#if HEAD_SIZE > 64
-    if (bf16* array = static_cast<bf16*>(ADJOINT ? call.x : call.u)) solved.drain(array + first_value, tokens);
-#endif
+  }
+
+  DEVICE void carry(Shared& memory, int warp) const {
+    int top = first_row + 16 * warp;
+    StateRows S;
+    if (SUMMARY) {
+      S.fill([&](int row, int column) { return float(top + row - N == column); });
+    } else {
+      S.load(piece.start(call, ADJOINT, N / 16), top);
+    }
+    ROLLED
+    for (u32 step = 0; step < chunks; step++) {
+      keep_checkpoint(S, step * CHUNK, top);
+      Prepared::await(step);
+      Slot& slot = memory.slots[step % SLOTS];
+      // With no branch inside a step, its loads overlap its products.
+      slot.keys.strong ? take_through(S, slot, warp, true) : take_through(S, slot, warp, false);
+      Used::post(step);
+    }
+    if (SUMMARY) return S.store(piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
+    S.store(piece.end(call, ADJOINT), top);
+    piece.pass_baton(call);
   }
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) tile_sweep(const Call call) {
-  Piece piece = locate(call, SLICES);
+  Piece piece = locate(call, SLICES, ADJOINT);
+  if (piece.stepped(call)) return;
   if (!piece.runs(call)) return SUMMARY ? void() : piece.blank(call, ADJOINT ? call.dv : call.y);
   // No segment starts from where the last one ends.
   if (SUMMARY && !call.summary && (ADJOINT ? piece.opens() : piece.closes())) return;
 
-  int first_row = piece.slice * ROWS, top = first_row + 16 * warp_index();
-  Sweep sweep = {call, piece, shared<Shared>(), ceil_div(piece.length, CHUNK), first_row % N, top};
-  ROLLED
-  for (int i = 0; i < SLOTS; i++) sweep.fetch(sweep.memory.slots[i], i);
-
-  StateRows S;
-  if (SUMMARY) {
-    S.fill([&](int row, int column) { return float(top + row - N == column); });
-  } else {
-    S.load(piece.start(call, ADJOINT), top);
-  }
-
-  ROLLED
-  for (int first_step = 0; first_step < sweep.chunks; first_step += SLOTS) {
-    int count = min(SLOTS, sweep.chunks - first_step);
-    sweep.prepare_window(first_step, count);
-    ROLLED
-    for (int i = 0; i < count; i++) {
-      sweep.advance(S, i, first_step + i);
-      sweep.fetch(sweep.memory.slots[i], first_step + i + SLOTS);
-    }
-  }
-
-  S.store(!SUMMARY ? piece.end(call, ADJOINT) : piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
+  Shared& memory = shared<Shared>();
+  Sweep sweep = {call, piece, ceil_div(piece.length, CHUNK), piece.slice * ROWS};
+  int warp = warp_index();
+  warp < SUPPLIERS ? sweep.supply(memory, warp) : sweep.carry(memory, warp - SUPPLIERS);
 }

@@ -5,7 +5,6 @@
 static_assert(CAPABILITY >= 80 && sizeof(Element) == 2 && N % 16 == 0, "the tile kernels' domain");
 
 constexpr int CHUNK = 16;  // tokens
-constexpr int WARPS = THREADS / 32;
 
 // A matrix of 16-bit numbers, bf16 unless said otherwise. Word i is a pair in the i-th 8x8 quarter, by columns.
 struct alignas(16) Fragment {
@@ -42,14 +41,6 @@ DEVICE Accumulator operator-(const Accumulator& p, const Accumulator& q) {
   return entrywise([&](int e) { return p.x[e] - q.x[e]; });
 }
 
-DEVICE Accumulator lower(const Accumulator& m) {
-  return entrywise([&](int e) { return column_of(e) <= row_of(e) ? m.x[e] : 0; });
-}
-
-DEVICE Accumulator strictly_lower(const Accumulator& m) {
-  return entrywise([&](int e) { return column_of(e) < row_of(e) ? m.x[e] : 0; });
-}
-
 // Each entry becomes the sum of its row.
 DEVICE Accumulator row_sums(const Accumulator& m) {
   float sums[2];
@@ -70,10 +61,6 @@ DEVICE u32 pack_pair(bf16, float first, float second) { return pack_bf16(first, 
 
 DEVICE u32 pack_pair(f16, float first, float second) { return pack_f16(first, second); }
 
-DEVICE float pair_member(bf16, u32 pair, bool second) { return as_float(second ? pair & 0xffff0000 : pair << 16); }
-
-DEVICE float pair_member(f16, u32 pair, bool second) { return f16_to_float(u16(second ? pair >> 16 : pair)); }
-
 template <class T = bf16>
 DEVICE Fragment pack(const Accumulator& m) {
   Fragment out;
@@ -85,6 +72,17 @@ DEVICE Fragment pack(const Accumulator& m) {
 template <class T = bf16>
 DEVICE Accumulator unpack(const Fragment& m) {
   return entrywise([&](int e) { return pair_member(T{}, m.x[e / 2], e % 2); });
+}
+
+DEVICE Fragment operator&(const Fragment& p, const Fragment& q) {
+  return {{p.x[0] & q.x[0], p.x[1] & q.x[1], p.x[2] & q.x[2], p.x[3] & q.x[3]}};
+}
+
+DEVICE Fragment select(bool first, const Fragment& p, const Fragment& q) {
+  Fragment out;
+  UNROLL
+  for (int i = 0; i < 4; i++) out.x[i] = first ? p.x[i] : q.x[i];
+  return out;
 }
 
 DEVICE Fragment swap_corners(const Fragment& m) { return {{m.x[0], m.x[2], m.x[1], m.x[3]}}; }
@@ -114,25 +112,37 @@ DEVICE Accumulator product_f16(const Fragment& left, const Fragment& right) {
   return out;
 }
 
-// Triangles of ones, by which a product sums over the tokens up to each token, or before it.
-template <class T>
-DEVICE Fragment ones_through() {
-  return pack<T>(lower(entrywise([](int) { return 1.f; })));
+// `one` wherever the column lies `gap` or more before the row, and zero elsewhere. A product with it sums over tokens.
+DEVICE Fragment triangle(u32 one, int gap) {
+  int reach = row_of(0) - column_of(0) - gap;
+  u32 both = one << 16 | one, corner = reach > 0 ? both : reach == 0 ? one : 0;
+  return {{corner, both, 0, corner}};
 }
 
-template <class T>
-DEVICE Fragment ones_before() {
-  return pack<T>(strictly_lower(entrywise([](int) { return 1.f; })));
+constexpr u32 BF16_ONE = 0x3f80, F16_ONE = 0x3c00;
+
+DEVICE Fragment lower(const Fragment& m, bool strictly = false) { return m & triangle(0xffff, strictly); }
+
+// Where a number lies in a tile of 16 rows. Each row's runs of eight are permuted, so that any eight rows cover all
+// banks. Padding the rows would do that too, but copies from global memory would then take twice the work.
+template <int WIDTH>
+DEVICE u32 tile_offset(u32 row, u32 column) {
+  constexpr u32 ROWS_A_LINE = WIDTH < 64 ? 64 / WIDTH : 1;
+  return row * WIDTH + (column ^ row % 8 / ROWS_A_LINE * 8);
 }
 
-// A view of a 16x16 matrix in shared memory, whose rows are 16-byte aligned runs of eight.
-template <int ROW_PITCH, int HALF_PITCH, bool TRANSPOSED = false>
+// A view of a 16x16 matrix in such a tile.
+template <int WIDTH, bool TRANSPOSED = false>
 struct Block {
-  u16* first;
+  u16* tile;
+  u32 first_column;
 
-  DEVICE Block<ROW_PITCH, HALF_PITCH, !TRANSPOSED> transposed() const { return {first}; }
+  DEVICE Block<WIDTH, !TRANSPOSED> transposed() const { return {tile, first_column}; }
 
-  DEVICE u16& stored(int row, int column) const { return first[row * ROW_PITCH + column / 8 * HALF_PITCH + column % 8]; }
+  // The lane's own part of the offset is the same for every tile, and for every fourth block.
+  DEVICE u16& stored(u32 row, u32 column) const {
+    return (tile + first_column / 64 * 64)[tile_offset<WIDTH>(row, column) ^ first_column % 64];
+  }
 
   // The run that this lane names when the view's quarters move by columns, or else by rows.
   DEVICE u16* lane_run(bool by_columns) const {
@@ -146,9 +156,11 @@ struct Block {
     return by_columns ? m : swap_corners(m);
   }
 
-  DEVICE void store(const Fragment& m) const {
+  DEVICE void store(const Fragment& m, bool by_columns = true) const {
 #if CAPABILITY >= 90
-    TRANSPOSED ? store_matrices_transposed(lane_run(true), m.x) : store_matrices(lane_run(true), m.x);
+    Fragment ordered = by_columns ? m : swap_corners(m);
+    u16* run = lane_run(by_columns);
+    TRANSPOSED ? store_matrices_transposed(run, ordered.x) : store_matrices(run, ordered.x);
 #else
     Fragment upright = TRANSPOSED ? transpose(m) : m;
     UNROLL
@@ -160,113 +172,89 @@ struct Block {
   DEVICE operator Fragment() const { return load(false); }
 };
 
-// Token by token.
-struct alignas(16) Square {
-  using View = Block<8, 128>;
-  u16 data[CHUNK * CHUNK];
+// A number for each column of a tile, stored in the order in which lanes hold those.
+template <int WIDTH>
+struct ColumnFactors {
+  Vector<float, 4> of_lane[WIDTH / 16][4];
 
-  DEVICE View block() { return {data}; }
+  DEVICE float& operator[](int column) {
+    return of_lane[column / 16][column % 8 / 2].x[column % 16 / 8 * 2 + column % 2];
+  }
+
+  // The same in every row.
+  DEVICE Accumulator load(int block) const {
+    Vector<float, 4> four = of_lane[block][lane_index() % 4];
+    return entrywise([&](int e) { return four.x[e / 4 * 2 + e % 2]; });
+  }
+
+  DEVICE void store_last_row(int block, const Accumulator& m) {
+    if (row_of(2) == 15) of_lane[block][lane_index() % 4] = {{m.x[2], m.x[3], m.x[6], m.x[7]}};
+  }
 };
 
-// Sixteen rows, as a rule a chunk's tokens. The padding spreads any eight rows over all banks.
+// Sixteen rows, as a rule a chunk's tokens.
 template <int WIDTH>
-struct alignas(16) Tile {
+struct alignas(128) Tile {
   static constexpr int BLOCKS = WIDTH / 16;
-  u16 data[CHUNK][WIDTH + 8];
+  u16 data[CHUNK * WIDTH];
 
-  DEVICE Block<WIDTH + 8, 8> operator[](int block) { return {&data[0][16 * block]}; }
+  DEVICE Block<WIDTH> operator[](u32 block) { return {data, 16 * block}; }
 
-  // All threads share the moves below, and each always takes the same 16 bytes. So a thread may fetch into a tile that
-  // it has just drained, or round one that it has just awaited, with no barrier between.
-  template <class F>
+  DEVICE u16& operator()(int row, int column) { return data[tile_offset<WIDTH>(row, column)]; }
+
+  // MOVERS consecutive threads share each move below, and each always takes the same 16 bytes. So a thread may fetch
+  // into a tile that it has just drained, or round one that it has just awaited, with no barrier between.
+  template <int MOVERS, class F>
   DEVICE void each_own(F f) {
     constexpr int RUNS = WIDTH / 8;
+    static_assert(MOVERS % RUNS == 0 && CHUNK * RUNS % MOVERS == 0, "whole tokens at a time");
+    u32 mover = u32(thread_index()) % MOVERS, channel = mover % RUNS * 8;
     UNROLL
-    for (int i = 0; i < CHUNK * RUNS; i += THREADS) {
-      u32 index = i + thread_index(), token = index / RUNS, channel = index % RUNS * 8;
-      if (CHUNK * RUNS % THREADS == 0 || token < CHUNK) {
-        f(reinterpret_cast<Fragment&>(data[token][channel]), token, channel);
-      }
+    for (int first = 0; first < CHUNK; first += MOVERS / RUNS) {
+      int token = first + mover / RUNS;
+      f(reinterpret_cast<Fragment&>((*this)(token, channel)), token);
     }
+  }
+
+  // Calls f(run, token, its place in the array).
+  template <int MOVERS, class T, class F>
+  DEVICE void each_move(T* array, const Tokens& tokens, F f) {
+    u32 first = u32(thread_index()) % MOVERS * 8;
+    T* place = array + tokens.at(first / WIDTH, first % WIDTH);
+    each_own<MOVERS>([&](Fragment& run, int t) {
+      f(run, t, place);
+      place += i64(tokens.stride) * (8 * MOVERS / WIDTH);
+    });
   }
 
   // Tokens that are not live arrive as zeros.
-  template <class T>
+  template <int MOVERS = 32, class T>
   DEVICE void fetch(const T* array, const Tokens& tokens) {
-    each_own([&](Fragment& run, int t, int channel) { copy_async(&run, array + tokens.at(t, channel), tokens.live(t)); });
+    each_move<MOVERS>(array, tokens,
+                      [&](Fragment& run, int t, const T* from) { copy_async(&run, from, tokens.live(t)); });
   }
 
   // Tokens that are not live leave as zeros.
-  template <class T>
+  template <int MOVERS = 32, class T>
   DEVICE void drain(T* array, const Tokens& tokens) {
-    each_own([&](Fragment& run, int t, int channel) {
-      Fragment out = tokens.live(t) ? run : Fragment{};
-      if (t < tokens.count) *reinterpret_cast<Fragment*>(array + tokens.at(t, channel)) = out;
+    if (tokens.unmasked == 0xffff) {
+      return each_move<MOVERS>(array, tokens,
+                               [](Fragment& run, int, T* to) { *reinterpret_cast<Fragment*>(to) = run; });
+    }
+    each_move<MOVERS>(array, tokens, [&](Fragment& run, int t, T* to) {
+      if (t < tokens.count) *reinterpret_cast<Fragment*>(to) = select(tokens.live(t), run, {});
     });
   }
 
+  template <int MOVERS = 32>
   DEVICE void round_to_bf16() {
-    if (ELEMENT == 2) each_own([](Fragment& run, int, int) { run = pack(unpack<f16>(run)); });
+    if (ELEMENT == 2) each_own<MOVERS>([](Fragment& run, int) { run = pack(unpack<f16>(run)); });
   }
 };
 
-// Sixteen rows of a state or of its gradient, which a warp carries in float32.
-struct StateRows {
-  static constexpr int BLOCKS = N / 16;
-  Accumulator block[BLOCKS];
+// Token by token.
+struct Square : Tile<CHUNK> {
+  using View = Block<CHUNK>;
 
-  // Entry (row, column) becomes f(row, column).
-  template <class F>
-  DEVICE void fill(F f) {
-    UNROLL
-    for (int j = 0; j < BLOCKS; j++) block[j] = entrywise([&](int e) { return f(row_of(e), 16 * j + column_of(e)); });
-  }
-
-  // Calls f(entries, offset) on runs of COUNT neighbours.
-  template <int COUNT, class F>
-  DEVICE void each_run(int top, F f) {
-    UNROLL
-    for (int i = 0; i < 8 * BLOCKS; i += COUNT) {
-      f(&block[i / 8].x[i % 8], (top + row_of(i % 8)) * N + i / 8 * 16 + column_of(i % 8));
-    }
-  }
-
-  // A pool of states may have any alignment.
-  DEVICE void load(const float* state, int top) {
-    if (!state) return fill([](int, int) { return 0.f; });
-    if (u64(state) % 8) return each_run<1>(top, [&](float* x, int at) { *x = state[at]; });
-    each_run<2>(top, [&](float* x, int at) {
-      Vector<float, 2> pair = vector_at<2>(state + at);
-      x[0] = pair.x[0], x[1] = pair.x[1];
-    });
-  }
-
-  DEVICE void store(float* state, int top) {
-    if (!state) return;
-    if (u64(state) % 8) return each_run<1>(top, [&](float* x, int at) { state[at] = *x; });
-    each_run<2>(top, [&](float* x, int at) { vector_at<2>(state + at) = {{x[0], x[1]}}; });
-  }
-
-  DEVICE void scale_columns(const float* factors) {
-    UNROLL
-    for (int i = 0; i < 2 * BLOCKS; i++) {
-      Vector<float, 2> pair = vector_at<2>(factors + 8 * i + column_of(0));
-      UNROLL
-      for (int e = 0; e < 4; e++) block[i / 2].x[i % 2 * 4 + e] *= pair.x[e % 2];
-    }
-  }
+  DEVICE View block() { return {data, 0}; }
 };
-
-// A checkpoint is stored as bf16 fragments, [value block][key block][lane].
-DEVICE Fragment& checkpoint_block(bf16* checkpoint, int value_block, int key_block) {
-  return reinterpret_cast<Fragment*>(checkpoint)[(value_block * (N / 16) + key_block) * 32 + lane_index()];
-}
-
-// A block of the state before token t, a multiple of CHECKPOINT_TOKENS.
-DEVICE Fragment recall_state(const Call& call, const Piece& piece, int t, int value_block, int key_block) {
-  if (piece.has_checkpoint(t)) return checkpoint_block(piece.checkpoint<bf16>(call, t), value_block, key_block);
-  const float* state = piece.sequence_start(call, false);
-  if (!state) return {};
-  state += 16 * (value_block * N + key_block);
-  return pack(entrywise([&](int e) { return state[row_of(e) * N + column_of(e)]; }));
-}

@@ -32,7 +32,7 @@ DEVICE int count_parts(const Call& call, int length) {
 struct Tokens {
   i64 origin;
   int stride;
-  int count;     // those within the sequence, which must be written
+  int count;     // those within the sequence, which must be written; may be negative
   u32 unmasked;  // one bit for each of those that takes part
 
   DEVICE i64 at(int token, int channel) const { return origin + i64(token) * stride + channel; }
@@ -40,7 +40,9 @@ struct Tokens {
   DEVICE bool live(int token) const { return unmasked >> token & 1; }
 };
 
-// A block's work: one head of one sequence, or of one segment of it.
+// A block's work: one head of one sequence, or of one part of it. Parts are either segments, which run side by side
+// from states that chain.cu has found, or the legs of a relay, which run one after another on whatever multiprocessor
+// is free, so that none idles through a last, half-empty wave of blocks.
 struct Piece {
   int job, sequence, head;
   int slice;  // which of the blocks that share the head
@@ -58,15 +60,19 @@ struct Piece {
 
   DEVICE bool runs(const Call& call) const { return slot >= 0 && (!call.slots || slot < call.pool_size); }
 
+  DEVICE bool stepped(const Call& call) const { return call.stepped && length == 1 && !split(); }
+
   DEVICE i64 token(const Call& call, int t) const { return first_token + (call.reverse ? -t : t); }
 
   // The whole warp must ask. A chunk outside the piece has no tokens.
   template <int SIZE>
   DEVICE Tokens chunk(const Call& call, int index) const {
-    int first = index * SIZE, count = index < 0 ? 0 : max(min(length - first, SIZE), 0);
-    u32 unmasked = (1u << count) - 1;
-    if (call.mask) unmasked = ballot(lane_index() < count && call.mask[token(call, first + lane_index())]);
-    int stride = (call.reverse ? -N : N) * call.heads;
+    // Not clamped at zero with max: CUDA 13.0's assembler then gets `count == SIZE` wrong on sm_90.
+    int first = index * SIZE, count = index < 0 ? 0 : min(length - first, SIZE);
+    u32 unmasked = count > 0 ? (1u << count) - 1 : 0;
+    if (call.mask) unmasked = vote(lane_index() < count && call.mask[token(call, first + lane_index())]);
+    // Hidden from the compiler, which would otherwise keep all its multiples in registers that are needed more.
+    int stride = uniform((call.reverse ? -N : N) * call.heads);
     return {(first_token * call.heads + head) * N + i64(first) * stride, stride, count, unmasked};
   }
 
@@ -103,13 +109,32 @@ struct Piece {
     return call.segments + (i64(job + ahead) * call.heads + head) * 2 * N * N;
   }
 
-  // The same for this piece alone.
-  DEVICE const float* start(const Call& call, bool adjoint) const {
-    return split() ? segment(call) : sequence_start(call, adjoint);
+  DEVICE float* baton(const Call& call) const { return own_state(call, call.batons); }
+
+  DEVICE int* arrivals(const Call& call) const { return call.arrivals + i64(sequence) * call.heads + head; }
+
+  // Where this piece starts. In a relay it waits for the `warps` of each earlier leg, whose blocks were started first.
+  DEVICE const float* start(const Call& call, bool adjoint, int warps) const {
+    if (!call.batons) return split() ? segment(call) : sequence_start(call, adjoint);
+    int leg = adjoint ? parts - 1 - part : part;
+    if (leg == 0) return sequence_start(call, adjoint);
+    while (poll(arrivals(call)) < leg * warps) {
+    }
+    fence();
+    sync_warp();
+    return baton(call);
   }
 
   DEVICE float* end(const Call& call, bool adjoint) const {
-    return (adjoint ? opens() : closes()) ? sequence_end(call, adjoint) : nullptr;
+    return (adjoint ? opens() : closes()) ? sequence_end(call, adjoint) : baton(call);
+  }
+
+  // For each warp that carries part of the state, once it has stored that.
+  DEVICE void pass_baton(const Call& call) const {
+    if (!call.batons) return;
+    fence();
+    sync_warp();
+    if (lane_index() == 0) atomic_add(arrivals(call), 1);
   }
 
   // The result of a piece that does not run: zero, or NaN if its slot lies past the pool.
@@ -129,8 +154,9 @@ struct Piece {
   }
 };
 
-// Blocks are numbered by job, then head, then slice.
-DEVICE Piece locate(const Call& call, int slices) {
+// Blocks are numbered by job, then head, then slice. A relay's jobs are all first legs, then all second legs, and so
+// on.
+DEVICE Piece locate(const Call& call, int slices, bool adjoint) {
   Piece piece;
   piece.slice = u32(block_index()) % slices;
   piece.head = u32(block_index()) / slices % call.heads;
@@ -141,6 +167,9 @@ DEVICE Piece locate(const Call& call, int slices) {
   } else if (call.segments) {
     u32 parts = count_parts(call, call.length);
     job = {int(piece.job / parts), int(piece.job % parts)};
+  } else if (call.batons) {
+    int leg = u32(piece.job) / call.sequences;
+    job = {piece.job - leg * call.sequences, adjoint ? count_parts(call, call.length) - 1 - leg : leg};
   }
   piece.sequence = job.sequence, piece.part = job.part;
   Span span = job.sequence < 0 ? Span{0, 0} : sequence_span(call, job.sequence);

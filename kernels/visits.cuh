@@ -1,7 +1,7 @@
 // The order in which a backward pass visits a piece's chunks when it holds one at a time.
 //
-// Windows of WINDOW chunks, each starting at a checkpoint, are taken from the last to the first. In each, all chunks but
-// the last are replayed to recover the states, and then all are visited in reverse for their gradients.
+// Windows of WINDOW chunks, each starting at a checkpoint, are taken from the last to the first. In each, all chunks
+// but the last are replayed to recover the states, and then all are visited in reverse for their gradients.
 #pragma once
 #include "instructions.cuh"
 

@@ -99,6 +99,10 @@ def test_a_barrier_does_not_wait_for_threads_that_returned():
     assert list(probe("EARLY_RETURN")[:20, 0]) == list(range(63, 43, -1))
 
 
+def test_a_warp_that_only_arrives_at_a_barrier_goes_on():
+    assert set(probe("ARRIVAL")[32:, 0]) == {2}
+
+
 def test_a_missing_barrier_shows_in_both_directions():
     machine = Emulator(Device(90, 1))
     assert list(probe("NO_BARRIER", machine=machine)[:, 0] == POISON) == [True] * 32 + [False] * 32
@@ -108,7 +112,10 @@ def test_a_missing_barrier_shows_in_both_directions():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("DIVERGENCE", "deadlock: it waits at sync_warp .* but thread 0 at sync_block"),
+        ("DIVERGENCE", "deadlock: it waits at sync_warp .* but thread 0 at a barrier"),
+        ("NEVER_POSTED", "deadlock: every warp waits"),
+        ("POSTED_TWICE", "twice before that opens"),
+        ("NEVER_AWAITED", "ends with barrier 1 half full"),
         ("PARTIAL_WARP", "needs all 32 lanes"),
         ("ENDLESS_POLL", "deadlock: it polls"),
         ("MISALIGNED_VECTOR", "misaligned access at byte 4 of in"),

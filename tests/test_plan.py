@@ -35,7 +35,7 @@ def names(operation, problem, device=HOPPER):
 )
 def test_the_choice_of_family(given, device, family):
     launched = names("forward", given, device) + names("backward", given, device)
-    assert {name.split("_")[0] for name in launched} == {family}
+    assert {name.split("_")[0] for name in launched} - {"relay"} == {family}
 
 
 def test_tile_kernels_are_refused_on_an_older_gpu():
@@ -50,6 +50,18 @@ def test_sequences_are_split_only_when_the_gpu_would_idle():
     assert "chain" not in names("forward", few_heads, Device(90, 8))
     assert "chain" not in names("forward", problem(8, 4096, 64, 64))
     assert "chain" not in names("forward", few_heads._replace(kernel="scan")), "the scan promises the same bits"
+
+
+def test_a_relay_is_run_only_where_the_last_wave_would_be_nearly_empty():
+    assert names("backward", problem(7, 3500, 40, 64)) == ["relay", "tile_backward"]
+    assert "relay" not in names("backward", problem(8, 4096, 66, 64))
+    assert "relay" not in names("backward", problem(7, 64, 40, 64))
+
+
+def test_single_tokens_get_their_own_kernel():
+    assert names("advance", problem(256, 1, 64, 64)) == ["scan_step"]
+    assert "scan_step" in names("advance", problem(1, 2303, 64, 64, sequences=256))
+    assert "scan_step" not in names("advance", problem(1, 2303, 64, 64, sequences=2))
 
 
 def test_training_keeps_little_for_the_backward_pass():
@@ -80,7 +92,9 @@ def problems(draw):
 @given(problems(), st.builds(Device, st.sampled_from([80, 86, 90, 120]), st.integers(1, 200)))
 def test_any_plan_launches_only_precompiled_programs_on_legal_grids(given, device):
     device = KEPLER if given.kernel != "tile" and device.multiprocessors % 4 == 0 else device
-    for operation in ["forward", "backward"] + ([] if given.packed else ["states", "summarize", "summarize_adjoint"]):
+    for operation in ["forward", "advance", "backward"] + (
+        [] if given.packed else ["states", "summarize", "summarize_adjoint"]
+    ):
         planned = plan(operation, given._replace(every=int(operation == "states")), device)
         assert planned.launches or not given.sequences * given.heads
         for launch in planned.launches:

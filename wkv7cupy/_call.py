@@ -11,7 +11,7 @@ from ._programs import Program
 
 _TOKENS = ("r", "w", "k", "v", "a", "b", "dy", "y", "dr", "dw", "dk", "dv", "da", "db")
 _ARRAYS = (*_TOKENS, "state", "dfinal", "final", "dstate", "history", "summary", "mask", "offsets", "slots")
-_INTERMEDIATES = ("checkpoints", "u", "x", "segments", "schedule")
+_INTERMEDIATES = ("checkpoints", "u", "x", "segments", "schedule", "batons", "arrivals")
 _INTEGERS = ("state_stride", "pool_size", "offsets_wide", "slots_wide")
 _FIELDS = (*_ARRAYS, *_INTERMEDIATES, *_INTEGERS)
 
@@ -30,6 +30,7 @@ class Constants(NamedTuple):
     segment_length: int
     jobs: int
     split_jobs: int
+    stepped: int
 
 
 class Place(NamedTuple):

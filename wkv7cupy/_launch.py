@@ -115,7 +115,6 @@ def _compile(device: int, program: Program) -> Any:
             kernel = cupy.RawModule(code=code, options=options).get_function(program.name)
             if program.shared_bytes > _DEFAULT_SHARED_BYTES:
                 kernel.max_dynamic_shared_size_bytes = program.shared_bytes
-                kernel.preferred_shared_memory_carveout = 100
             return kernel.kernel
     except Exception as error:
         major, minor = _runtime.nvrtc_version()

@@ -9,7 +9,7 @@ from . import _programs as programs
 from ._call import Constants, Launch, Place
 from ._problem import DECAY_FORMS, TILE_CAPABILITY, Device, Problem
 from ._programs import Program
-from ._split import CHECKPOINT_TOKENS, Split, choose_split, unsplit
+from ._split import CHECKPOINT_TOKENS, Split, choose_relay, choose_split, unsplit
 
 _ALIGNMENT = 256
 _FEWEST_TILE_TOKENS = 4  # a sequence, on average; with fewer the scan is faster
@@ -60,17 +60,25 @@ def uses_tiles(problem: Problem, device: Device) -> bool:
     return _may_tile(problem) and device.capability >= TILE_CAPABILITY and long_enough
 
 
-def _passes(operation: str, problem: Problem, tiled: bool) -> tuple[Program, ...]:
+def _passes(operation: str, problem: Problem, device: Device, tiled: bool) -> tuple[Program, ...]:
     """The kernels that go over the tokens for the operation's results."""
-    size, dtype, adjoint = problem.size, problem.dtype, operation == "summarize_adjoint"
+    build, adjoint = (problem.size, problem.dtype, device.capability), operation == "summarize_adjoint"
     if tiled and operation == "backward":
-        return programs.tile_gradients(size, dtype)
+        return programs.tile_gradients(*build)
     if tiled:
-        return (programs.tile_sweep(size, dtype, adjoint=adjoint, summary=operation != "forward"),)
+        return (programs.tile_sweep(*build, adjoint=adjoint, summary=operation.startswith("summarize")),)
     if operation == "backward":
-        recompute = (programs.scan_sweep(size, dtype),) if _may_tile(problem) else ()
-        return (*recompute, programs.scan_sweep(size, dtype, adjoint=True), programs.scan_keys(size, dtype))
-    return (programs.scan_sweep(size, dtype, adjoint=adjoint, history=operation == "states"),)
+        recompute = (programs.scan_sweep(*build),) if _may_tile(problem) else ()
+        return (*recompute, programs.scan_sweep(*build, adjoint=True), programs.scan_keys(*build))
+    return (programs.scan_sweep(*build, adjoint=adjoint, history=operation == "states"),)
+
+
+def _steps(operation: str, problem: Problem, device: Device) -> bool:
+    """Whether sequences of one token get their own kernel. Among longer ones, only many are worth a second launch."""
+    if problem.packed:
+        many = problem.sequences * problem.heads > 2 * device.multiprocessors
+        return operation == "advance" and problem.kernel != "tile" and many
+    return operation in ("forward", "advance") and problem.kernel != "tile" and problem.length == 1
 
 
 def _intermediates(operation: str, problem: Problem, tiled: bool, split: Split) -> dict[str, dict[str, int]]:
@@ -91,52 +99,78 @@ def _intermediates(operation: str, problem: Problem, tiled: bool, split: Split) 
     return {"saved": saved, "workspace": workspace}
 
 
-def _lay_out(buffer: str, arrays: dict[str, int]) -> tuple[tuple[Place, ...], int]:
-    places, end = [], 0
+def _lay_out(buffer: str, arrays: dict[str, int], start: int = 0) -> tuple[tuple[Place, ...], int]:
+    places, end = [], start
     for field, count in arrays.items():
         places.append(Place(field, buffer, end))
         end += _aligned(count)
     return tuple(places), end
 
 
+class _Planner:
+    def __init__(self, operation: str, problem: Problem, device: Device) -> None:
+        self.operation, self.problem, self.device = operation, problem, device
+        self.tiled = uses_tiles(problem, device) and operation != "states"
+        self.passes = _passes(operation, problem, device, self.tiled)
+        self.stepped = _steps(operation, problem, device)
+        self.split = unsplit(problem)
+        if self.tiled:
+            self.split = choose_split(problem, device, self.passes[-1], operation.startswith("summarize"))
+        arrays = _intermediates(operation, problem, self.tiled, self.split)
+        self.saved, _ = _lay_out("saved", arrays["saved"])
+        self.workspace, self.shared_workspace_bytes = _lay_out("workspace", arrays["workspace"])
+        self.workspace_bytes = self.shared_workspace_bytes
+        self.launches: list[Launch] = []
+
+    def launch(self, program: Program, heads: int, split: Split, workspace: tuple[Place, ...]) -> None:
+        problem = self.problem
+        options = (DECAY_FORMS.index(problem.decay), problem.w_dtype != problem.dtype, problem.reverse, problem.every)
+        constants = Constants(problem.length, problem.heads, problem.sequences, *options, *split, self.stepped)
+        self.launches.append(Launch(program, heads * program.slices, constants, self.saved + workspace))
+
+    def launch_jobs(self, program: Program, jobs: int) -> None:
+        self.launch(program, jobs * self.problem.heads, self.split, self.workspace)
+
+    def launch_pass(self, program: Program) -> None:
+        """Go over all tokens, as a relay if that is faster."""
+        relay = choose_relay(self.problem, self.device, program)
+        if self.split.split_jobs or self.operation == "states" or relay == unsplit(self.problem):
+            return self.launch_jobs(program, self.split.jobs)
+        heads = self.problem.sequences * self.problem.heads
+        arrays = {"batons": heads * self.problem.size**2 * 4, "arrivals": heads * 4}
+        places, self.workspace_bytes = _lay_out("workspace", arrays, self.shared_workspace_bytes)
+        self.launch(programs.relay(), -(-heads // programs.relay().threads), relay, places)
+        self.launch(program, relay.jobs * self.problem.heads, relay, self.workspace + places)
+
+    def launch_all(self) -> None:
+        problem, (*_, jobs, segments) = self.problem, self.split
+        adjoint = self.operation in ("backward", "summarize_adjoint")
+        chain = programs.chain(problem.size, adjoint=adjoint)
+        if self.stepped:
+            whole = unsplit(problem)
+            self.launch(programs.scan_step(problem.size, problem.dtype), whole.jobs * problem.heads, whole, ())
+            if not problem.packed:
+                return
+        if any(place.field == "schedule" for place in self.workspace):
+            self.launch(programs.schedule(), 1, self.split, self.workspace)
+        if self.operation.startswith("summarize"):
+            # Kernels that otherwise carry N rows take twice the blocks for [Z; M].
+            self.launch_jobs(self.passes[0], jobs if self.tiled else 2 * jobs)
+            if segments:
+                self.launch_jobs(chain, 2 * segments)
+            return
+        if segments:
+            build = (problem.size, problem.dtype, self.device.capability)
+            self.launch_jobs(programs.tile_sweep(*build, adjoint=adjoint, summary=True), segments)
+            self.launch_jobs(chain, segments)
+        for program in self.passes:
+            self.launch_pass(program)
+
+
 @lru_cache(maxsize=1024)
 def plan(operation: str, problem: Problem, device: Device) -> Plan:
-    """`operation` is "forward", "backward", "states", "summarize" or "summarize_adjoint"."""
-    tiled = uses_tiles(problem, device) and operation != "states"
-    summarizes = operation.startswith("summarize")
-    adjoint = operation in ("backward", "summarize_adjoint")
-    passes = _passes(operation, problem, tiled)
-    split = choose_split(problem, device, passes[-1], summarizes) if tiled else unsplit(problem)
-    if not split.jobs * problem.heads:
-        return Plan((), 0)
-
-    arrays = _intermediates(operation, problem, tiled, split)
-    saved_places, _ = _lay_out("saved", arrays["saved"])
-    workspace_places, workspace_bytes = _lay_out("workspace", arrays["workspace"])
-    constants = Constants(
-        problem.length,
-        problem.heads,
-        problem.sequences,
-        DECAY_FORMS.index(problem.decay),
-        problem.w_dtype != problem.dtype,
-        problem.reverse,
-        problem.every,
-        *split,
-    )
-
-    def launch(program: Program, heads: int) -> Launch:
-        return Launch(program, heads * program.slices, constants, saved_places + workspace_places)
-
-    heads, split_heads = split.jobs * problem.heads, split.split_jobs * problem.heads
-    launches = [launch(programs.schedule(), 1)] if "schedule" in arrays["workspace"] else []
-    if summarizes:
-        # Kernels that carry only N rows otherwise take twice the blocks for [Z; M].
-        launches.append(launch(passes[0], heads if tiled else 2 * heads))
-        if split_heads:
-            launches.append(launch(programs.chain(problem.size, adjoint=adjoint), 2 * split_heads))
-        return Plan(tuple(launches), workspace_bytes)
-    if split_heads:
-        launches.append(launch(programs.tile_sweep(problem.size, problem.dtype, adjoint=adjoint, summary=True), split_heads))
-        launches.append(launch(programs.chain(problem.size, adjoint=adjoint), split_heads))
-    launches += [launch(program, heads) for program in passes]
-    return Plan(tuple(launches), workspace_bytes)
+    """`operation` is "forward", "advance", "backward", "states", "summarize" or "summarize_adjoint"."""
+    planner = _Planner(operation, problem, device)
+    if planner.split.jobs * problem.heads:
+        planner.launch_all()
+    return Plan(tuple(planner.launches), planner.workspace_bytes)

@@ -1,6 +1,6 @@
 """The kernels as compilable programs: their source, constants, block size and shared memory.
 
-A program depends on the head size and the element type, never on a call's shape or options. Each
+A program depends on the head size, the element type and the GPU, never on a call's shape or options. Each
 kernel asserts at compile time that its shared memory has the size computed here.
 """
 
@@ -21,7 +21,11 @@ CHAIN_ROWS = 4
 _INCLUDE = re.compile(r'^#include "(.+)"\n|^#pragma once\n', re.MULTILINE)
 _SCAN_CHUNK = 8
 _MATRICES_BYTES = 4 * 16 * 16 * 2
-_FLAGS_BYTES = 16
+_CREW = 128
+_MOST_SLOTS = 8  # each takes two of a block's 16 barriers
+_BLOCK_RESERVE = 1024  # shared memory that the driver keeps for each block
+# The most shared memory that a block can have, in KiB. Any other part from sm_80 on has 99, and any before it 48.
+_SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 
 
 class Program(NamedTuple):
@@ -54,7 +58,14 @@ class Program(NamedTuple):
 
 
 def _program(
-    name: str, size: int, dtype: str, threads: int, shared_bytes: int, slices: int, resident_blocks: int, **constants: int
+    name: str,
+    size: int,
+    dtype: str,
+    threads: int,
+    shared_bytes: int,
+    slices: int,
+    resident_blocks: int,
+    **constants: int,
 ) -> Program:
     common = {
         "HEAD_SIZE": size,
@@ -67,12 +78,24 @@ def _program(
     return Program(name, defines, threads, shared_bytes, slices, resident_blocks)
 
 
+def _room(capability: int, resident_blocks: int) -> int:
+    """The shared memory that a block can have if so many are to share a multiprocessor."""
+    most = 1024 * _SHARED_KIB.get(capability, 99 if capability >= TILE_CAPABILITY else 48)
+    return (most + _BLOCK_RESERVE) // resident_blocks - _BLOCK_RESERVE
+
+
 def schedule() -> Program:
     return _program("schedule", 1, "float32", 256, 2 * 128 * 4, 1, 1)
 
 
+def relay() -> Program:
+    return _program("relay", 1, "float32", 256, 0, 1, 1)
+
+
 def chain(size: int, *, adjoint: bool) -> Program:
-    return _program("chain", size, "float32", max(size, 32), size * CHAIN_ROWS * 4, size // CHAIN_ROWS, 1, ADJOINT=adjoint)
+    return _program(
+        "chain", size, "float32", max(size, 32), size * CHAIN_ROWS * 4, size // CHAIN_ROWS, 1, ADJOINT=adjoint
+    )
 
 
 def _scan_layout(size: int) -> tuple[int, int, int]:
@@ -82,44 +105,78 @@ def _scan_layout(size: int) -> tuple[int, int, int]:
     return padded, lines, 16 * lines
 
 
-def scan_sweep(size: int, dtype: str, *, adjoint: bool = False, history: bool = False) -> Program:
+def _staged_scan(name: str, size: int, dtype: str, capability: int, stage_floats: int, **constants: int) -> Program:
     padded, lines, owned = _scan_layout(size)
+    resident = 2 if padded <= 64 else 1
+    stages = 2 if 2 * 4 * stage_floats <= _room(capability, resident) else 1
+    constants |= {"PADDED": padded, "LINES": lines, "MEMBER_STRIDE": 4, "STAGES": stages}
+    return _program(name, size, dtype, 2 * _CREW, stages * 4 * stage_floats, -(-size // owned), resident, **constants)
+
+
+def scan_sweep(size: int, dtype: str, capability: int, *, adjoint: bool = False, history: bool = False) -> Program:
+    padded, _, owned = _scan_layout(size)
     floats = _SCAN_CHUNK * (5 * padded + 2 * owned) + 8 * (_SCAN_CHUNK * owned + 16)
-    resident = 4 if padded <= 64 else 2
-    constants = {"PADDED": padded, "LINES": lines, "ADJOINT": adjoint, "HISTORY": history}
-    return _program("scan_sweep", size, dtype, 128, 4 * floats, -(-size // owned), resident, **constants)
+    return _staged_scan("scan_sweep", size, dtype, capability, floats, ADJOINT=adjoint, HISTORY=history)
 
 
-def scan_keys(size: int, dtype: str) -> Program:
+def scan_keys(size: int, dtype: str, capability: int) -> Program:
     padded, lines, owned = _scan_layout(size)
-    floats = _SCAN_CHUNK * (4 * padded + 10 * owned) + owned + 4 * _SCAN_CHUNK**2
-    return _program("scan_keys", size, dtype, 128, 4 * floats, -(-size // owned), 2, PADDED=padded, LINES=lines)
+    floats = _SCAN_CHUNK * (4 * padded + 12 * owned + 16 * lines + 4 * (_SCAN_CHUNK + 1)) + 2 * owned
+    return _staged_scan("scan_keys", size, dtype, capability, floats)
+
+
+def scan_step(size: int, dtype: str) -> Program:
+    padded, lines, owned = _scan_layout(size)
+    constants = {"PADDED": padded, "LINES": lines, "MEMBER_STRIDE": 1}
+    return _program("scan_step", size, dtype, _CREW, 0, -(-size // owned), 7 if padded <= 64 else 2, **constants)
 
 
 def _tile_bytes(width: int) -> int:
-    return 16 * (width + 8) * 2
+    return 16 * width * 2
 
 
 def _key_tiles_bytes(width: int) -> int:
-    return 4 * _tile_bytes(width) + 4 * width
+    return 4 * _tile_bytes(width) + (4 * width + 128) // 128 * 128
 
 
-def tile_sweep(size: int, dtype: str, *, adjoint: bool = False, summary: bool = False) -> Program:
+def tile_sweep(size: int, dtype: str, capability: int, *, adjoint: bool = False, summary: bool = False) -> Program:
     all_rows = 2 * size if summary else size
-    rows = 64 if size == 256 else min(all_rows, 128)
-    slots = {128: 3, 256: 2}.get(size, 4)  # as many as fit the 99 KB of sm_86 and sm_89
+    rows = min(all_rows, 128)
+    keeps_solved = size > LARGEST_FUSED_HEAD and not summary
     values = _tile_bytes(min(rows, size))
-    slot = _key_tiles_bytes(size) + max(_tile_bytes(size), _MATRICES_BYTES) + values
-    shared = slots * slot + (2 * values if size > LARGEST_FUSED_HEAD else 0) + _FLAGS_BYTES
-    resident = 2 if size == 256 else 256 // rows
-    constants = {"SLOTS": slots, "ADJOINT": adjoint, "SUMMARY": summary}
-    return _program("tile_sweep", size, dtype, 2 * rows, shared, all_rows // rows, resident, **constants)
+    slot = _key_tiles_bytes(size) + values + max(_tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
+    resident = 2 if rows <= 64 and 4 * slot <= _room(capability, 2) else 1
+    fitting = min(_room(capability, resident) // slot, _MOST_SLOTS)
+    # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
+    suppliers = min(fitting, (12 if size == 256 else 16) // resident - rows // 16)
+    slots = suppliers * min(fitting // suppliers, 2)
+    constants = {"ADJOINT": adjoint, "SUMMARY": summary, "KEEPS_SOLVED": keeps_solved}
+    threads, slices = 2 * rows + 32 * suppliers, all_rows // rows
+    return _program(
+        "tile_sweep",
+        size,
+        dtype,
+        threads,
+        slots * slot,
+        slices,
+        resident,
+        SUPPLIERS=suppliers,
+        SLOTS=slots,
+        **constants,
+    )
 
 
-def tile_backward(size: int, dtype: str) -> Program:
-    slot = _key_tiles_bytes(size) + 3 * _tile_bytes(size) + _MATRICES_BYTES
-    shared = 4 * slot + (2 * size // 16 + 3) * _tile_bytes(size) + _MATRICES_BYTES + _FLAGS_BYTES
-    return _program("tile_backward", size, dtype, 2 * size, shared, 1, 128 // size)
+def tile_backward(size: int, dtype: str, capability: int) -> Program:
+    window = 4 * (_key_tiles_bytes(size) + 3 * _tile_bytes(size) + _MATRICES_BYTES)
+    handover = (2 * size // 16 + 3) * _tile_bytes(size) + _MATRICES_BYTES
+    resident = 2 if size < 64 and window + handover <= _room(capability, 2) else 1
+    room = _room(capability, resident)
+    handovers = 2 if window + 2 * handover <= room else 1
+    windows = 2 if 2 * (window + handover) <= room else 1
+    shared = windows * window + handovers * handover
+    return _program(
+        "tile_backward", size, dtype, 128 + 4 * size, shared, 1, resident, WINDOWS=windows, HANDOVERS=handovers
+    )
 
 
 def tile_keys(size: int, dtype: str) -> Program:
@@ -127,10 +184,10 @@ def tile_keys(size: int, dtype: str) -> Program:
     return _program("tile_keys", size, dtype, 128, 2 * stage + _MATRICES_BYTES, size // 64, 2)
 
 
-def tile_gradients(size: int, dtype: str) -> tuple[Program, ...]:
+def tile_gradients(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
     if size <= LARGEST_FUSED_HEAD:
-        return (tile_backward(size, dtype),)
-    return tile_sweep(size, dtype, adjoint=True), tile_keys(size, dtype)
+        return (tile_backward(size, dtype, capability),)
+    return tile_sweep(size, dtype, capability, adjoint=True), tile_keys(size, dtype)
 
 
 def has_tiles(size: int, dtype: str) -> bool:
@@ -139,15 +196,18 @@ def has_tiles(size: int, dtype: str) -> bool:
 
 def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
     """Every program that a call with this head size and element type can launch, the slowest to compile first."""
+    build = (size, dtype, capability)
     scan = (
-        scan_keys(size, dtype),
-        scan_sweep(size, dtype),
-        scan_sweep(size, dtype, adjoint=True),
-        scan_sweep(size, dtype, history=True),
+        scan_keys(*build),
+        scan_sweep(*build),
+        scan_sweep(*build, adjoint=True),
+        scan_sweep(*build, history=True),
+        scan_step(size, dtype),
         schedule(),
+        relay(),
     )
     if capability < TILE_CAPABILITY or not has_tiles(size, dtype):
         return scan
-    summaries = (tile_sweep(size, dtype, adjoint=adjoint, summary=True) for adjoint in (False, True))
+    summaries = (tile_sweep(*build, adjoint=adjoint, summary=True) for adjoint in (False, True))
     chains = (chain(size, adjoint=adjoint) for adjoint in (False, True))
-    return (*tile_gradients(size, dtype), tile_sweep(size, dtype), *summaries, *scan, *chains)
+    return (*tile_gradients(*build), tile_sweep(*build), *summaries, *scan, *chains)

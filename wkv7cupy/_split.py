@@ -1,7 +1,10 @@
-"""When to cut sequences into segments that run in parallel, and how long to make those.
+"""When to cut sequences into parts, and how long to make those. A block takes one head through one part.
 
-A block takes one head through its tokens in order, so few heads leave most of a GPU idle. Segments
-fill it, at the price of a first pass that summarises them and a chain that joins the summaries.
+Few heads leave most of a GPU idle. Segments fill it by running side by side, at the price of a first pass that
+summarises them and a chain that joins the summaries.
+
+More heads than fit at once run in waves, and the last wave may be nearly empty. A relay's legs run one after another
+and cost little, but they make the waves shorter, and so that last one too.
 """
 
 from __future__ import annotations
@@ -16,17 +19,23 @@ CHECKPOINT_TOKENS = 64
 _SHORTEST_SEGMENT = 256
 _STATE_TOKENS = 32  # reading and writing a sequence's state costs about as much as this many tokens
 _CHAIN_TOKENS = 32  # and so does one link of the chain, where nothing runs beside it
+_LEG_TOKENS = 96  # and starting and ending a leg as much as this many
+_MOST_LEGS = 16
 
 
 class Split(NamedTuple):
     longest_unsplit: int
     segment_length: int
-    jobs: int  # sequences and segments; in a packed batch, as many as there can be
-    split_jobs: int
+    jobs: int  # sequences and their parts; in a packed batch, as many as there can be
+    split_jobs: int  # the segments among them; a relay has none
 
 
 def _ceil_div(x: int, y: int) -> int:
     return -(-x // y)
+
+
+def _whole_windows(tokens: int) -> int:
+    return _ceil_div(tokens, CHECKPOINT_TOKENS) * CHECKPOINT_TOKENS
 
 
 def unsplit(problem: Problem) -> Split:
@@ -46,7 +55,7 @@ def choose_split(problem: Problem, device: Device, program: Program, summarizes:
         even_share = _ceil_div(problem.length, max(parallel_jobs // problem.sequences, 1))
     # Shorter segments than this would lose more in the chain than they gain.
     shortest = max(int((problem.length * _CHAIN_TOKENS / 2) ** 0.5), _SHORTEST_SEGMENT)
-    segment = _ceil_div(max(even_share, shortest), CHECKPOINT_TOKENS) * CHECKPOINT_TOKENS
+    segment = _whole_windows(max(even_share, shortest))
     # Segments pay once they more than make up for the second pass, in which blocks also share their multiprocessors.
     longest = segment if summarizes else segment * (2 + program.resident_blocks // 2)
     if problem.length <= longest:
@@ -56,3 +65,18 @@ def choose_split(problem: Problem, device: Device, program: Program, summarizes:
         return Split(longest, segment, jobs, jobs)
     whole_segments = problem.length // segment
     return Split(longest, segment, problem.sequences + 1 + whole_segments, whole_segments + problem.length // longest)
+
+
+def choose_relay(problem: Problem, device: Device, program: Program) -> Split:
+    blocks = problem.sequences * problem.heads * program.slices
+    wave = device.multiprocessors * program.resident_blocks
+    if problem.packed or blocks <= wave or problem.length <= CHECKPOINT_TOKENS:
+        return unsplit(problem)
+
+    def duration(leg: int) -> int:
+        return _ceil_div(blocks * _ceil_div(problem.length, leg), wave) * (leg + _LEG_TOKENS)
+
+    leg = min((_whole_windows(_ceil_div(problem.length, legs)) for legs in range(1, _MOST_LEGS + 1)), key=duration)
+    if leg >= problem.length:
+        return unsplit(problem)
+    return Split(leg, leg, problem.sequences * _ceil_div(problem.length, leg), 0)

@@ -15,7 +15,7 @@ using namespace emulator;
 namespace {
 
 // Lanes leave operands in `sent`, and a collective's completion leaves results in `received`. One pair serves all
-// warps, because a warp runs alone between block barriers.
+// warps, because a warp runs alone between barriers.
 struct Registers {
   u32 a[4], b[2];
   float c[4];
@@ -145,7 +145,11 @@ int block_index() { return block; }
 
 void* shared_memory() { return shared; }
 
-void sync_block(int line) { meet_block(line); }
+void sync_block(int line) { meet_at_barrier({0, EVERY_THREAD, true}, line); }
+
+void arrive_at_barrier(int barrier, int threads, int line) { meet_at_barrier({barrier, threads, false}, line); }
+
+void wait_at_barrier(int barrier, int threads, int line) { meet_at_barrier({barrier, threads, true}, line); }
 
 void sync_warp(int line) {
   static constexpr Collective SYNC{"sync_warp", nullptr, false};
@@ -169,18 +173,26 @@ float shuffle(float x, int source, int line) {
 
 float shuffle_xor(float x, int lane_bits, int line) { return shuffle(x, lane() ^ lane_bits, line); }
 
-u32 ballot(bool vote, int line) {
+int uniform(int x, int line) { return as_bits(shuffle(as_float(x), 0, line)); }
+
+u32 vote(bool yes, int line) {
   static u32 votes;
-  static constexpr Collective BALLOT{"ballot",
-                                     [] {
-                                       votes = 0;
-                                       for (int from = 0; from < WARP; from++)
-                                         votes |= (live_lanes >> from & sent[from].a[0] & 1) << from;
-                                     },
-                                     false};
-  sent[lane()].a[0] = vote;
-  meet(BALLOT, line);
+  static constexpr Collective VOTE{"vote",
+                                   [] {
+                                     votes = 0;
+                                     for (int from = 0; from < WARP; from++)
+                                       votes |= (live_lanes >> from & sent[from].a[0] & 1) << from;
+                                   },
+                                   false};
+  sent[lane()].a[0] = yes;
+  meet(VOTE, line);
   return votes;
+}
+
+// Earlier blocks have finished and later ones have not begun, so a count that is short by now always will be.
+int poll(const int* counter) {
+  if (++polls > 1 << 20) fail("deadlock: it polls a counter that no earlier block has raised");
+  return *counter;
 }
 
 // Numbers.
@@ -212,12 +224,6 @@ u16 float_to_f16(float x) {
 u32 pack_bf16(float first, float second) { return float_to_bf16(first) | float_to_bf16(second) << 16; }
 
 u32 pack_f16(float first, float second) { return float_to_f16(first) | float_to_f16(second) << 16; }
-
-// Earlier blocks have finished and later ones have not begun, so a flag that is not set by now never will be.
-int load_acquire(const int* flag) {
-  if (++polls > 1 << 20) fail("deadlock: it polls a flag that no earlier block has set");
-  return *flag;
-}
 
 // A copy leaves NaN at its destination until its group is awaited.
 

@@ -20,7 +20,6 @@ using i64 = long long;
 extern "C" float fminf(float, float) noexcept;
 extern "C" float fmaxf(float, float) noexcept;
 extern "C" float fabsf(float) noexcept;
-extern "C" float expf(float) noexcept;
 extern "C" float fmaf(float, float, float) noexcept;
 
 inline int min(int x, int y) { return x < y ? x : y; }
@@ -38,15 +37,32 @@ inline i64 max(i64 x, i64 y) { return x > y ? x : y; }
 [[gnu::const]] void* shared_memory();
 void sync_block(int line = __builtin_LINE());
 void sync_warp(int line = __builtin_LINE());
+void arrive_at_barrier(int barrier, int threads, int line = __builtin_LINE());
+void wait_at_barrier(int barrier, int threads, int line = __builtin_LINE());
+int uniform(int x, int line = __builtin_LINE());
 float shuffle(float x, int lane, int line = __builtin_LINE());
 float shuffle_xor(float x, int lane_bits, int line = __builtin_LINE());
-u32 ballot(bool vote, int line = __builtin_LINE());
+u32 vote(bool yes, int line = __builtin_LINE());
 
 inline int atomic_add(int* counter, int amount) { return (*counter += amount) - amount; }
 
-inline int leading_zeros(u32 x) { return x ? __builtin_clz(x) : 32; }
+int poll(const int* counter);
+
+inline void fence() {}
+
+inline void store_four(float* to, const float* x) {
+  struct alignas(16) Four {
+    float x[4];
+  };
+
+  *reinterpret_cast<Four*>(to) = {{x[0], x[1], x[2], x[3]}};
+}
+
+inline void prefetch(const void* address) { *static_cast<const volatile char*>(address); }
 
 // Numbers.
+
+inline int leading_zeros(u32 x) { return x ? __builtin_clz(x) : 32; }
 
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 
@@ -64,10 +80,6 @@ u16 float_to_f16(float x);
 u32 pack_bf16(float first, float second);
 u32 pack_f16(float first, float second);
 
-int load_acquire(const int* flag);
-
-inline void store_release(int* flag, int value) { *flag = value; }
-
 void copy_async(void* to, const void* from, bool live);
 void commit_copies();
 void await_copies(int groups_left_in_flight);
@@ -76,8 +88,6 @@ template <int GROUPS_LEFT_IN_FLIGHT>
 void await_copies() {
   await_copies(GROUPS_LEFT_IN_FLIGHT);
 }
-
-inline void prefetch(const void*) {}
 
 void load_matrices(u32 (&m)[4], const void* row, int line = __builtin_LINE());
 void load_matrices_transposed(u32 (&m)[4], const void* row, int line = __builtin_LINE());

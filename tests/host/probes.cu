@@ -33,7 +33,7 @@ DEVICE void run_instruction(int probe, const u32* in, u32* out) {
   if (probe == EXCHANGE) {
     m[0] = as_bits(shuffle(c[0], lane + 3));
     m[1] = as_bits(shuffle_xor(c[0], 5));
-    m[2] = ballot(c[0] > 0);
+    m[2] = vote(c[0] > 0);
     m[3] = leading_zeros(lane);
   }
   if (probe == CONVERT) {
@@ -76,11 +76,25 @@ KERNEL(64, 1) probes(Parameters p) {
     case DIVERGENCE:
       if (thread % 2) sync_warp();
       return sync_block();
+    case ARRIVAL:
+      if (thread >= 32) return wait_at_barrier(1, 64), void(out[0] = words[0]);
+      words[0] = 1;
+      arrive_at_barrier(1, 64);
+      words[0] = 2;
+      return;
+    case NEVER_POSTED:
+      return wait_at_barrier(1 + thread / 32, 64);
+    case POSTED_TWICE:
+      arrive_at_barrier(1, 96);
+      return arrive_at_barrier(1, 96);
+    case NEVER_AWAITED:
+      if (thread < 32) arrive_at_barrier(1, 64);
+      return;
     case PARTIAL_WARP:
       if (thread % 2) load_matrices(m, rows);
       return;
     case ENDLESS_POLL:
-      while (load_acquire(reinterpret_cast<int*>(p.in)) != 1);
+      while (poll(reinterpret_cast<int*>(p.in)) != 1);
       return;
     case MISALIGNED_VECTOR:
       rows[0] = *reinterpret_cast<Vector*>(p.in + 1);

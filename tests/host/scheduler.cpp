@@ -1,7 +1,7 @@
 // Runs a grid on one host thread: blocks in index order, and a block's threads as fibers.
 //
 // The schedule is as uneven as CUDA allows, so that a missing barrier gives a wrong result. A lane runs alone up to its
-// next collective, a warp runs alone up to its next block barrier, and every other block takes both in reverse order.
+// next collective, a warp runs alone until a barrier stops it, and every other block takes both in reverse order.
 
 #include "scheduler.h"
 
@@ -35,7 +35,8 @@ struct Failure {
 namespace {
 
 constexpr size_t STACK_BYTES = 256 << 10;
-constexpr Collective BLOCK_BARRIER{"sync_block", nullptr, false};
+constexpr int BARRIERS = 16;
+constexpr Collective BARRIER{"a barrier", nullptr, false};
 
 // swapcontext makes a system call on every switch, so it only starts fibers. These five words switch between them.
 using Context = void* [5];
@@ -46,6 +47,14 @@ struct Fiber {
   int line;
 };
 
+// One bit for each warp.
+struct Barrier {
+  unsigned arrived, waiting;
+  int threads;
+};
+
+Barrier barriers[BARRIERS];
+Arrival latest_arrival;
 Fiber fibers[MAX_THREADS];
 Context scheduler;
 int started_fibers;
@@ -86,7 +95,7 @@ void fiber_main() {
   if (!__builtin_setjmp(scheduler)) setcontext(&start);
 }
 
-// Runs the lanes that have not returned up to the next block barrier, and says which those still are.
+// Runs the lanes that have not returned up to the next barrier, and says which those still are.
 unsigned run_warp(int warp, unsigned lanes, bool reversed) {
   while (lanes) {
     const Fiber* leader = nullptr;
@@ -105,7 +114,7 @@ unsigned run_warp(int warp, unsigned lanes, bool reversed) {
              int(leader - fibers), leader->waits_at->name, leader->line);
       }
     }
-    if (!leader || leader->waits_at == &BLOCK_BARRIER) break;
+    if (!leader || leader->waits_at == &BARRIER) break;
     if (leader->waits_at->needs_every_lane && lanes != ~0u) {
       fail("%s on line %d needs all 32 lanes, but has %#x", leader->waits_at->name, leader->line, lanes);
     }
@@ -115,19 +124,47 @@ unsigned run_warp(int warp, unsigned lanes, bool reversed) {
   return lanes;
 }
 
+// Returns the warps that may go on.
+unsigned open_barriers(unsigned running) {
+  unsigned released = 0;
+  for (Barrier& barrier : barriers) {
+    const bool full = barrier.threads == EVERY_THREAD ? barrier.arrived == running
+                                                      : __builtin_popcount(barrier.arrived) * WARP == barrier.threads;
+    if (full) released |= barrier.waiting, barrier = {};
+  }
+  return released;
+}
+
+void count_in(int warp, Arrival arrival) {
+  if (arrival.barrier < 0 || arrival.barrier >= BARRIERS) fail("there is no barrier %d", arrival.barrier);
+  Barrier& barrier = barriers[arrival.barrier];
+  if (barrier.arrived >> warp & 1) fail("it arrives at barrier %d twice before that opens", arrival.barrier);
+  if (barrier.arrived && barrier.threads != arrival.threads) fail("barrier %d has two sizes", arrival.barrier);
+  barrier.arrived |= 1u << warp;
+  barrier.waiting |= unsigned(arrival.waits) << warp;
+  barrier.threads = arrival.threads;
+}
+
 void run_block(int threads, bool reversed) {
   memset(shared, 0xff, shared_bytes);  // NaN in every float format
   begin_block();
+  std::fill(barriers, barriers + BARRIERS, Barrier{});
   const int warps = (threads + WARP - 1) / WARP;
   unsigned lanes[MAX_THREADS / WARP];
   for (int warp = 0; warp < warps; warp++) lanes[warp] = ~0u >> (WARP - std::min(WARP, threads - warp * WARP));
-  for (bool running = true; running;) {
-    running = false;
-    for (int i = 0; i < warps; i++) {
-      const int warp = reversed ? warps - 1 - i : i;
-      lanes[warp] = run_warp(warp, lanes[warp], reversed);
-      running |= lanes[warp] != 0;
+  for (unsigned running = ~0u >> (WARP - warps), ready = running; running; ready |= open_barriers(running)) {
+    if (!ready) fail("deadlock: every warp waits at a barrier");
+    const int warp = reversed ? WARP - 1 - __builtin_clz(ready) : __builtin_ctz(ready);
+    lanes[warp] = run_warp(warp, lanes[warp], reversed);
+    if (lanes[warp]) {
+      count_in(warp, latest_arrival);
+    } else {
+      running &= ~(1u << warp);
     }
+    if (!lanes[warp] || latest_arrival.waits) ready &= ~(1u << warp);
+  }
+  for (const Barrier& barrier : barriers) {
+    if (barrier.arrived) fail("the block ends with barrier %td half full", &barrier - barriers);
   }
 }
 
@@ -150,7 +187,10 @@ void on_fault(int signal, siginfo_t* info, void*) {
 
 void meet(const Collective& collective, int line) { suspend(&collective, line); }
 
-void meet_block(int line) { suspend(&BLOCK_BARRIER, line); }
+void meet_at_barrier(Arrival arrival, int line) {
+  latest_arrival = arrival;
+  suspend(&BARRIER, line);
+}
 
 void fail(const char* format, ...) {
   const int prefix = sprintf(failure->message, "block %d, thread %d: ", block, thread);

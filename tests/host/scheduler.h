@@ -22,8 +22,15 @@ extern size_t shared_bytes;
 // Suspends this thread until the rest of its warp arrives.
 void meet(const Collective& collective, int line);
 
-// Suspends this thread until the rest of its block arrives or returns.
-void meet_block(int line);
+constexpr int EVERY_THREAD = 0;  // that has not returned
+
+struct Arrival {
+  int barrier, threads;
+  bool waits;
+};
+
+// Counts this warp in at one of the block's barriers and, if it waits, suspends it until the barrier opens.
+void meet_at_barrier(Arrival arrival, int line);
 
 // Abandons the launch.
 [[noreturn, gnu::format(printf, 1, 2)]] void fail(const char* format, ...);

@@ -212,7 +212,7 @@ class EagerKind(Kind):
         if device == CPU:
             _cpu.run(operation, problem, {name: self.to_numpy(x) for name, x in buffers.items()})
             return out
-        plan = _plan.plan("forward" if operation == "advance" else operation, problem, _launch.properties(device))
+        plan = _plan.plan(operation, problem, _launch.properties(device))
         if plan.workspace_bytes:
             buffers["workspace"] = self.empty((plan.workspace_bytes,), "uint8", like)
         # Everything is allocated by now, so running out of memory cannot leave a pool half updated.

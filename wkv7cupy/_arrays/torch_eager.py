@@ -92,7 +92,7 @@ class _Recorder(Tensors):
         # A tensor passed twice would not show which of its places the next call's tensors are to be taken from.
         distinct = len(places) == sum(x is not None for x in self.arrays)
         if device != CPU and distinct and all(id(x) in places for x in inputs.values()):
-            plan = _plan.plan("forward" if operation == "advance" else operation, problem, _launch.properties(device))
+            plan = _plan.plan(operation, problem, _launch.properties(device))
             if plan.workspace_bytes:
                 results = results | {"workspace": ((plan.workspace_bytes,), "uint8")}
             self.record = _Record(

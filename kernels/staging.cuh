@@ -1,0 +1,89 @@
+// How the scan kernels' suppliers, a second crew, bring chunks of tokens to the carriers through STAGES buffers.
+#pragma once
+#include "signals.cuh"
+#include "slabs.cuh"
+
+constexpr int CHUNK = 8;  // tokens
+static_assert(THREADS == 2 * CREW, "suppliers and carriers");
+
+using Staged = Signal<0, STAGES, 2 * CREW_WARPS>;
+using Used = Signal<Staged::NEXT_BARRIER, STAGES, 2 * CREW_WARPS>;
+
+DEVICE bool is_supplier() { return warp_index() < CREW_WARPS; }
+
+// Whether every token is live. Moves then need no predicates, which halves their cost.
+DEVICE bool is_whole(const Tokens& tokens) { return tokens.unmasked == (1 << CHUNK) - 1; }
+
+// The crew shares out WIDTH channels of a chunk. Calls f(which of this thread's runs, token, column).
+template <int WIDTH, class F>
+DEVICE void each_run(F f) {
+  constexpr int RUNS = CHUNK * WIDTH / RUN;
+  UNROLL
+  for (int i = 0; i * CREW < RUNS; i++) {
+    u32 index = i * CREW + crew_index();
+    if (RUNS % CREW == 0 || index < RUNS) f(i, index / (WIDTH / RUN), index % (WIDTH / RUN) * RUN);
+  }
+}
+
+// WIDTH channels of a chunk on their way in.
+template <class T, int WIDTH>
+struct Incoming {
+  RawRun<T> runs[(CHUNK * WIDTH / RUN + CREW - 1) / CREW];
+
+  // Padding and tokens that are not live arrive as zeros.
+  template <bool WHOLE>
+  DEVICE void fetch(const T* array, const Tokens& tokens, int first_channel = 0) {
+    each_run<WIDTH>([&](int i, int t, int column) {
+      runs[i] = {};
+      if ((WHOLE || tokens.live(t)) && real_channel<WIDTH>(first_channel + column)) {
+        runs[i].load(array + tokens.at(t, first_channel + column));
+      }
+    });
+  }
+
+  DEVICE void deposit(float (&rows)[CHUNK][WIDTH]) const {
+    each_run<WIDTH>([&](int i, int t, int column) {
+      Vector<float, RUN> run;
+      UNROLL
+      for (int j = 0; j < RUN; j++) run.x[j] = runs[i][j];
+      vector_at<RUN>(&rows[t][column]) = run;
+    });
+  }
+};
+
+// The same for w, which arrives as the decay and its slope. A token that is not live does not decay.
+template <int WIDTH>
+struct IncomingDecay {
+  Incoming<Element, WIDTH> narrow;
+  Incoming<float, WIDTH> wide;
+  u32 unmasked;
+
+  template <bool WHOLE>
+  DEVICE void fetch(const Call& call, const Tokens& tokens, int first_channel = 0) {
+    unmasked = tokens.unmasked;
+    if (is_wide(call)) return wide.template fetch<WHOLE>(reinterpret_cast<const float*>(call.w), tokens, first_channel);
+    narrow.template fetch<WHOLE>(call.w, tokens, first_channel);
+  }
+
+  DEVICE void deposit(const Call& call, float (&d)[CHUNK][WIDTH], float (*slopes)[WIDTH] = nullptr) const {
+    each_run<WIDTH>([&](int i, int t, int column) {
+      Vector<float, RUN> w, factors, slope;
+      UNROLL
+      for (int j = 0; j < RUN; j++) w.x[j] = is_wide(call) ? wide.runs[i][j] : narrow.runs[i][j];
+      each_exact_decay(call.decay, w.x, [&](int j, Decay decay) {
+        factors.x[j] = unmasked >> t & 1 ? decay.d : 1, slope.x[j] = decay.slope;
+      });
+      vector_at<RUN>(&d[t][column]) = factors;
+      if (slopes) vector_at<RUN>(&slopes[t][column]) = slope;
+    });
+  }
+};
+
+// Has a later fetch find its tokens in the cache.
+template <int WIDTH, class T>
+DEVICE void announce(const T* array, const Tokens& tokens, int first_channel = 0) {
+  each_run<WIDTH>([&](int, int t, int column) {
+    if (tokens.live(t) && real_channel<WIDTH>(first_channel + column))
+      prefetch(array + tokens.at(t, first_channel + column));
+  });
+}
