@@ -29,6 +29,7 @@ import wkv7cupy
 SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "bfloat16": calls.bfloat16,
     "float32": calls.float32,
+    "sustained": calls.sustained,
     "sequences": calls.sequences,
     "decay": calls.decay,
     "length": calls.length,

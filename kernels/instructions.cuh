@@ -115,9 +115,34 @@ DEVICE u32 pack_f16(float first, float second) {
   return pair;
 }
 
-// Copies of 16 bytes from global to shared memory, which land by the time their group is awaited.
-
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// A barrier in shared memory, which goes through phases. Each ends once so many threads have arrived in it.
+
+DEVICE void start_phases(u64* barrier, int threads) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(threads) : "memory");
+}
+
+DEVICE void arrive_in_phase(u64* barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+// Only sm_90 and later can sleep until the phase ends.
+DEVICE void await_phase(u64* barrier, int parity) {
+  asm volatile(
+#if CAPABILITY >= 90
+      "{ .reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra again; }"
+#else
+      "{ .reg .pred over; again: mbarrier.test_wait.parity.shared.b64 over, [%0], %1;"
+      "@!over nanosleep.u32 32; @!over bra again; }"
+#endif
+      :
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
+}
+
+// Copies of 16 bytes from global to shared memory, which land by the time their group is awaited.
 
 // Writes zeros, and reads nothing, unless `live`.
 DEVICE void copy_async(void* to, const void* from, bool live) {

@@ -7,13 +7,12 @@
 //   carry      dS back through the chunk
 //   finish     a supplier for each channel steps the dot products into gradients (key_column.cuh)
 //
-// With P_t the product of a chunk's decays through token t, P_(>t) that of those after it and P that of all, a column
-// goes
+// With P_t the product of a chunk's decays through token t, P_(>t) that of those after it and P that of them all:
 //
 //   forward    S ← S P + Σ_t u_t (b_t P_(>t)) + v_t (k_t P_(>t))
 //   back      dS ← dS P + Σ_t x_t (a_t P_(t-1)) + dy_t (r_t P_t)
 //
-// so nothing is ever divided by a decay.
+// Nothing is ever divided by a decay.
 #include "key_column.cuh"
 #include "staging.cuh"
 #include "visits.cuh"
@@ -21,8 +20,6 @@
 constexpr int WINDOW = CHECKPOINT_TOKENS / CHUNK;
 static_assert(TEAM == CHUNK && TEAMS == 2 * CHUNK, "a member for each token, and a team for each u and v");
 static_assert(OWNED <= CREW / 2, "two suppliers for each channel");
-
-using Suppliers = Signal<Used::NEXT_BARRIER, 1, CREW_WARPS>;
 
 using ValueRows = float[CHUNK][PADDED];
 using KeyRows = float[CHUNK][OWNED];
@@ -37,9 +34,7 @@ struct Stage {
   TokenProducts products[CHUNK][CHUNK + 1];
 };
 
-struct Shared {
-  Stage stages[STAGES];
-};
+using Shared = Stages<Stage>;
 
 struct Inputs {
   Incoming<float, PADDED> u, x;
@@ -99,6 +94,7 @@ DEVICE void apply_decays(Stage& chunk, bool replays) {
   if (in_first_half()) chunk.P[column] = P;
 }
 
+// Through a chunk, forward or back. Each token is loaded while the one before it is added.
 DEVICE void carry(Slab& slab, const ValueRows& first, const ValueRows& second, Stage& chunk) {
   struct Token {
     Share p, q;
@@ -213,19 +209,20 @@ DEVICE void finish(const Call& call, const Tokens& tokens, Stage& chunk, int fir
   }
 }
 
-DEVICE void supply(const Call& call, const Piece& piece, Shared& memory) {
+// `visit` is the next to be staged, and `used` the next whose stage comes back.
+DEVICE void supply(const Call& call, const Piece& piece, Shared& ring) {
   int first_key = piece.slice * OWNED;
   Visit<WINDOW> visit(ceil_div(piece.length, CHUNK)), used = visit;
   Inputs inputs;
   inputs.fetch(call, piece.chunk<CHUNK>(call, visit.chunk), first_key, visit.replays);
   ROLLED
   for (u32 turn = 0; !used.done(); turn++) {
-    Stage& chunk = memory.stages[turn % STAGES];
+    Stage& chunk = ring[turn];
     if (turn >= STAGES) {
-      Used::await(turn);
+      ring.used.await(turn - STAGES);
       if (!used.replays) {
         finish(call, piece.chunk<CHUNK>(call, used.chunk), chunk, first_key);
-        Suppliers::await();
+        sync_group<CREW_WARPS>();
       }
       used = used.next();
     }
@@ -235,15 +232,15 @@ DEVICE void supply(const Call& call, const Piece& piece, Shared& memory) {
     visit = visit.next();
     Tokens tokens = piece.chunk<CHUNK>(call, visit.chunk);
     inputs.fetch(call, tokens, first_key, visit.replays);
-    Suppliers::await();
+    sync_group<CREW_WARPS>();
     apply_decays(chunk, replays);
-    Staged::post(turn);
+    ring.filled.post(turn);
     // A replay is over sooner than memory answers.
     if (!visit.replays) inputs.announce_replay(call, piece.chunk<CHUNK>(call, visit.chunk - WINDOW), first_key);
   }
 }
 
-DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& memory) {
+DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& ring) {
   int first_line = piece.slice * OWNED + team_index() * LINES;
   Slab S, dS;
   Lines kept[WINDOW - 1][SHARE];  // too large for registers: it lives in local memory
@@ -259,8 +256,8 @@ DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& memory) 
 
   ROLLED
   for (u32 turn = 0; !visit.done(); visit = visit.next(), turn++) {
-    Stage& chunk = memory.stages[turn % STAGES];
-    Staged::await(turn);
+    Stage& chunk = ring[turn];
+    ring.filled.await(turn);
     if (visit.replays) {
       S.store_across([&](int i, Lines across) { kept[visit.place()][i] = across; });
       carry(S, chunk.u, chunk.v, chunk);
@@ -274,7 +271,7 @@ DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& memory) 
       }
       carry(dS, chunk.x, chunk.dy, chunk);
     }
-    Used::post(turn);
+    ring.used.post(turn);
   }
   dS.store_columns(piece.baton(call), first_line);
   piece.pass_baton(call);
@@ -283,5 +280,7 @@ DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& memory) 
 KERNEL(THREADS, RESIDENT_BLOCKS) scan_keys(const Call call) {
   Piece piece = locate(call, SLICES, true);
   if (!piece.runs(call)) return piece.blank_key_gradients(call);
-  is_supplier() ? supply(call, piece, shared<Shared>()) : carry_columns(call, piece, shared<Shared>());
+  Shared& ring = shared<Shared>();
+  ring.open();
+  is_supplier() ? supply(call, piece, ring) : carry_columns(call, piece, ring);
 }

@@ -18,17 +18,25 @@ DEVICE Share read_share(const T* token, bool live) {
   return share;
 }
 
+// The loads of the token wait behind those of the state, which wait for the slot. This gives them a head start.
+DEVICE void announce_token(const Call& call, i64 first) {
+  if (thread_index() >= 32) return;
+  i64 at = first + thread_index() * N / 32;
+  prefetch(call.r + at), prefetch(call.k + at), prefetch(call.v + at), prefetch(call.a + at), prefetch(call.b + at);
+  is_wide(call) ? prefetch(reinterpret_cast<const float*>(call.w) + at) : prefetch(call.w + at);
+}
+
 KERNEL(THREADS, RESIDENT_BLOCKS) scan_step(const Call call) {
   Piece piece = locate(call, SLICES, false);
   if (!piece.stepped(call)) return;
+  i64 at = piece.origin(call);
+  announce_token(call, at);
   if (!piece.runs(call)) return piece.blank(call, call.y);
   int top = piece.slice * OWNED + team_index() * LINES;
   Slab S;
   S.load_rows(piece.sequence_start(call, false), top);
 
-  Tokens tokens = piece.chunk<1>(call, 0);
-  i64 at = tokens.origin;
-  bool live = tokens.live(0);
+  bool live = piece.chunk<1>(call, 0).live(0);
   Share w =
       is_wide(call) ? read_share(reinterpret_cast<const float*>(call.w) + at, live) : read_share(call.w + at, live);
   TokenShares token = {read_share(call.r + at, live),

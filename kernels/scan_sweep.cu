@@ -16,9 +16,7 @@ struct Stage {
   float output[TEAM][CHUNK * OWNED + 16];
 };
 
-struct Shared {
-  Stage stages[STAGES];
-};
+using Shared = Stages<Stage>;
 
 struct Inputs {
   Incoming<Element, PADDED> r, k, a, b;
@@ -105,7 +103,7 @@ DEVICE float* history_entry(const Call& call, const Piece& piece, int taken) {
 struct Sweep {
   const Call& call;
   const Piece& piece;
-  Shared& memory;
+  Shared& ring;
   int chunks, first_value;
   bool from_identity;
 
@@ -118,14 +116,14 @@ struct Sweep {
     inputs.fetch(call, tokens_of(0), values, first_value);
     ROLLED
     for (int turn = 0; turn < chunks + STAGES; turn++) {
-      Stage& chunk = memory.stages[u32(turn) % STAGES];
+      Stage& chunk = ring[turn];
       if (turn >= STAGES) {
-        Used::await(turn);
+        ring.used.await(turn - STAGES);
         if (!HISTORY) drain(call, tokens_of(turn - STAGES), chunk, first_value);
       }
       if (turn >= chunks) continue;
       inputs.deposit(call, chunk);
-      Staged::post(turn);
+      ring.filled.post(turn);
       inputs.fetch(call, tokens_of(turn + 1), values, first_value);
     }
   }
@@ -138,12 +136,12 @@ struct Sweep {
 
     ROLLED
     for (int turn = 0; turn < chunks; turn++) {
-      Stage& chunk = memory.stages[u32(turn) % STAGES];
+      Stage& chunk = ring[turn];
       int first = chunk_of(turn) * CHUNK, left = piece.length - first;
       if (!ADJOINT && call.checkpoints && first % CHECKPOINT_TOKENS == 0 && piece.has_checkpoint(first)) {
         S.store_rows(piece.checkpoint<float>(call, first), top);
       }
-      Staged::await(turn);
+      ring.filled.await(turn);
       if (left >= CHUNK && !HISTORY) {
         take_whole_chunk(S, chunk);
       } else {
@@ -154,7 +152,7 @@ struct Sweep {
           HISTORY ? S.store_rows(history_entry(call, piece, first + t + 1), top) : leave(results, chunk, t);
         }
       }
-      Used::post(turn);
+      ring.used.post(turn);
     }
     S.store_rows(call.summary ? piece.sequence_summary(call) + from_identity * N * N : piece.end(call, ADJOINT), top);
     piece.pass_baton(call);
@@ -171,5 +169,6 @@ KERNEL(THREADS, RESIDENT_BLOCKS) scan_sweep(const Call call) {
                  ceil_div(piece.length, CHUNK),
                  piece.slice % SLICES * OWNED,
                  piece.slice >= SLICES};
+  sweep.ring.open();
   is_supplier() ? sweep.supply() : sweep.carry();
 }

@@ -97,7 +97,8 @@ DEVICE Share own_share(const float* padded) {
   return share;
 }
 
-struct alignas(16) Slab {
+// This thread's shares of its team's lines.
+struct Slab {
   Share line[LINES];
 
   // Calls f(entry, line, i).

@@ -1,13 +1,13 @@
 // How the scan kernels' suppliers, a second crew, bring chunks of tokens to the carriers through STAGES buffers.
 #pragma once
-#include "signals.cuh"
+#include "ring.cuh"
 #include "slabs.cuh"
 
 constexpr int CHUNK = 8;  // tokens
 static_assert(THREADS == 2 * CREW, "suppliers and carriers");
 
-using Staged = Signal<0, STAGES, 2 * CREW_WARPS>;
-using Used = Signal<Staged::NEXT_BARRIER, STAGES, 2 * CREW_WARPS>;
+template <class Stage>
+using Stages = Ring<Stage, STAGES, CREW_WARPS, CREW_WARPS>;
 
 DEVICE bool is_supplier() { return warp_index() < CREW_WARPS; }
 
@@ -83,7 +83,8 @@ struct IncomingDecay {
 template <int WIDTH, class T>
 DEVICE void announce(const T* array, const Tokens& tokens, int first_channel = 0) {
   each_run<WIDTH>([&](int, int t, int column) {
-    if (tokens.live(t) && real_channel<WIDTH>(first_channel + column))
+    if (tokens.live(t) && real_channel<WIDTH>(first_channel + column)) {
       prefetch(array + tokens.at(t, first_channel + column));
+    }
   });
 }

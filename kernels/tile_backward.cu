@@ -7,34 +7,29 @@
 //   values      each replays 16 value rows of S from the checkpoint, then takes those of dS back      tile_steps.cuh
 //               through the chunks, handing over S, G, U and X for each
 //   keys        each turns 16 key columns of those into dr, dw, dk, da and db tile_gradients.cuh
-#include "signals.cuh"
+#include "ring.cuh"
 #include "tile_gradients.cuh"
 #include "tile_steps.cuh"
 
 constexpr int WINDOW = CHECKPOINT_TOKENS / CHUNK, BLOCKS = N / 16;
 static_assert(THREADS / 32 == WINDOW + 2 * BLOCKS && BLOCKS <= 4, "a warp for each chunk, 16 values and 16 keys");
 
-using WindowPrepared = Signal<0, WINDOWS, WINDOW + BLOCKS>;
-using WindowFinished = Signal<WindowPrepared::NEXT_BARRIER, WINDOWS, WINDOW + BLOCKS>;
-using HandedOver = Signal<WindowFinished::NEXT_BARRIER, HANDOVERS, 2 * BLOCKS>;
-using HandedBack = Signal<HandedOver::NEXT_BARRIER, HANDOVERS, 2 * BLOCKS>;
-using KeyWarps = Signal<HandedBack::NEXT_BARRIER, 1, BLOCKS>;
-
 struct Slot {
   KeyTiles<N> keys;
-  Tile<N> w, v, dy;
+  Tile<N> w, v, dy, dv;
   Matrices matrices;
 };
 
 struct Handover {
   Tile<N> S[BLOCKS], G[BLOCKS];  // [value, key]
-  Tile<N> u, x, dv;
+  Tile<N> u, x;
   MatrixGradients dM;
 };
 
 struct Shared {
-  Slot slots[WINDOWS][WINDOW];
-  Handover handovers[HANDOVERS];
+  // Whole windows change hands, so that the suppliers run in step and share what the instruction cache fetches.
+  Ring<Slot[WINDOW], WINDOWS, WINDOW, BLOCKS> windows;
+  Ring<Handover, HANDOVERS, BLOCKS, BLOCKS> handovers;
 };
 
 // A warp's rows of the state before each chunk of a window, and of each chunk's U.
@@ -50,11 +45,11 @@ struct Backward {
   Shared& memory;
   int rounds;
 
-  DEVICE int first_chunk(int round) const { return (rounds - 1 - round) * WINDOW; }
+  DEVICE int first_token(int round) const { return (rounds - 1 - round) * CHECKPOINT_TOKENS; }
 
-  DEVICE Tokens tokens_of(int round, int i) const { return piece.chunk<CHUNK>(call, first_chunk(round) + i); }
-
-  DEVICE Slot& slot_of(u32 round, int i) const { return memory.slots[round % WINDOWS][i]; }
+  DEVICE Tokens tokens_of(int round, int i) const {
+    return piece.chunk<CHUNK>(call, (rounds - 1 - round) * WINDOW + i);
+  }
 
   DEVICE void fetch(Slot& slot, const Tokens& tokens) const {
     if (!call.wide_w) slot.w.fetch(call.w, tokens);
@@ -69,10 +64,12 @@ struct Backward {
   DEVICE void supply(int i) const {
     ROLLED
     for (int round = 0; round < rounds + WINDOWS; round++) {
-      Slot& slot = slot_of(round, i);
+      Slot& slot = memory.windows[round][i];
       if (round >= WINDOWS) {
-        WindowFinished::await(round);
-        drain_key_gradients<32>(call, tokens_of(round - WINDOWS, i), slot.keys, slot.w, 0);
+        Tokens finished = tokens_of(round - WINDOWS, i);
+        memory.windows.used.await(round - WINDOWS);
+        drain_key_gradients<32>(call, finished, slot.keys, slot.w, 0);
+        slot.dv.drain(call.dv, finished);
       }
       if (round >= rounds) continue;
       Tokens tokens = tokens_of(round, i);
@@ -80,20 +77,18 @@ struct Backward {
       commit_copies(), await_copies<0>();
       prepare(call, tokens, slot.keys, slot.w, slot.matrices);
       slot.v.round_to_bf16(), slot.dy.round_to_bf16();
-      WindowPrepared::post(round);
+      memory.windows.filled.post(round);
     }
   }
-
-  DEVICE int first_token(int round) const { return first_chunk(round) * CHUNK; }
 
   DEVICE bool has_checkpoint(int round) const { return round < rounds && piece.has_checkpoint(first_token(round)); }
 
   DEVICE Snapshot recall(int round, int warp) const {
     Snapshot S = {};
     if (!has_checkpoint(round)) return S;
+    bf16* checkpoint = piece.checkpoint<bf16>(call, first_token(round));
     UNROLL
-    for (int j = 0; j < BLOCKS; j++)
-      S.block[j] = checkpoint_block(piece.checkpoint<bf16>(call, first_token(round)), warp, j);
+    for (int j = 0; j < BLOCKS; j++) S.block[j] = checkpoint_block(checkpoint, warp, j);
     return S;
   }
 
@@ -102,7 +97,7 @@ struct Backward {
     Replay kept;
     UNROLL
     for (int i = 0; i < WINDOW; i++) {
-      Slot& slot = slot_of(round, i);
+      Slot& slot = memory.windows[round][i];
       Fragment V = slot.v[warp].transposed().load();
       Step step = read_state<false>(S, V, slot.keys, slot.matrices);
       kept.S[i] = step.snapshot, kept.U[i] = step.solved;
@@ -122,18 +117,18 @@ struct Backward {
     Snapshot next;
     UNROLL
     for (int i = WINDOW - 1; i >= 0; i--) {
-      u32 visit = round * WINDOW + WINDOW - 1 - i;
-      Slot& slot = slot_of(round, i);
-      Handover& to = memory.handovers[visit % HANDOVERS];
-      if (visit >= HANDOVERS) HandedBack::await(visit);
+      int visit = round * WINDOW + WINDOW - 1 - i;
+      Slot& slot = memory.windows[round][i];
+      Handover& to = memory.handovers[visit];
+      if (visit >= HANDOVERS) memory.handovers.used.await(visit - HANDOVERS);
       hand_over(to.S[warp], kept.S[i]);
       to.u[warp].transposed().store(kept.U[i]);
       if (i == 1) next = recall(round + 1, warp);
       Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices, strong >> i & 1);
       hand_over(to.G[warp], step.snapshot);
       to.x[warp].transposed().store(step.solved);
-      to.dv[warp].transposed().store(pack<Element>(step.output));
-      HandedOver::post(visit);
+      slot.dv[warp].transposed().store(pack<Element>(step.output));
+      memory.handovers.filled.post(visit);
     }
     return next;
   }
@@ -147,9 +142,9 @@ struct Backward {
       UNROLL
       for (int j = 0; j < BLOCKS; j++) S.block[j] = unpack(checkpoint.block[j]);
       if (!has_checkpoint(round)) S.load(piece.sequence_start(call, false), 16 * warp);
-      WindowPrepared::await(round);
+      memory.windows.filled.await(round);
       // With no branch inside a window, its loads overlap its products.
-      u32 strong = vote(slot_of(round, lane_index() % WINDOW).keys.strong);
+      u32 strong = vote(memory.windows[round][lane_index() % WINDOW].keys.strong);
       checkpoint = strong ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
     }
     dS.store(piece.end(call, true), 16 * warp);
@@ -167,24 +162,22 @@ struct Backward {
       gradients.add_state_terms(from.S[j][warp].transposed().load(), from.G[j][warp].transposed().load(), values);
     }
     KeyOperands operands = load_operands(slot.keys, warp);
-    from.dv.drain<32 * BLOCKS>(call.dv, tokens);
     dM.store(from.dM);
     ChunkDecays decays = read_decays(call, tokens, slot.w, warp, 16 * warp);
-    KeyWarps::await();
+    sync_group<BLOCKS>();
     if (strong) return gradients.finish_strong(from.dM);
     gradients.finish_mild(operands, decays, from.dM);
   }
 
-  DEVICE void carry_keys(int warp) const {
-    u32 visits = rounds * WINDOW;
+  DEVICE void finish_keys(int warp) const {
     ROLLED
-    for (u32 visit = 0; visit < visits; visit++) {
+    for (u32 visit = 0; visit < rounds * WINDOW; visit++) {
       int round = visit / WINDOW, i = WINDOW - 1 - visit % WINDOW;
       Tokens tokens = tokens_of(round, i);
-      HandedOver::await(visit);
-      find_key_gradients(tokens, slot_of(round, i), memory.handovers[visit % HANDOVERS], warp);
-      if (visit + HANDOVERS < visits) HandedBack::post(visit);
-      if (i == 0) WindowFinished::post(round);
+      memory.handovers.filled.await(visit);
+      find_key_gradients(tokens, memory.windows[round][i], memory.handovers[visit], warp);
+      memory.handovers.used.post(visit);
+      if (i == 0) memory.windows.used.post(round);
     }
   }
 };
@@ -193,8 +186,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_backward(const Call call) {
   Piece piece = locate(call, 1, true);
   if (!piece.runs(call)) return piece.blank(call, call.dv), piece.blank_key_gradients(call);
   Backward backward = {call, piece, shared<Shared>(), ceil_div(piece.length, CHECKPOINT_TOKENS)};
+  backward.memory.windows.open(), backward.memory.handovers.open();
   int warp = warp_index();
   if (warp < WINDOW) return backward.supply(warp);
   if (warp < WINDOW + BLOCKS) return backward.carry_values(warp - WINDOW);
-  backward.carry_keys(warp - WINDOW - BLOCKS);
+  backward.finish_keys(warp - WINDOW - BLOCKS);
 }

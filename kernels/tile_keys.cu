@@ -86,9 +86,9 @@ struct Keys {
   DEVICE void recall(Snapshot& S, const Visit<WINDOW>& visit) const {
     int t = visit.chunk * CHUNK;
     if (visit.done() || !piece.has_checkpoint(t)) return;
+    bf16* checkpoint = piece.checkpoint<bf16>(call, t);
     UNROLL
-    for (int j = 0; j < BLOCKS; j++)
-      S.block[j] = checkpoint_block(piece.checkpoint<bf16>(call, t), j, first_channel / 16);
+    for (int j = 0; j < BLOCKS; j++) S.block[j] = checkpoint_block(checkpoint, j, first_channel / 16);
   }
 
   DEVICE void open_window(Snapshot& S, const Visit<WINDOW>& visit) const {
@@ -118,7 +118,7 @@ struct Keys {
     }
   }
 
-  // Calls `S_is_free` once it is.
+  // Calls `S_is_free` as soon as it has done with S, so that the next one can be on its way.
   template <class F>
   DEVICE void step(Stage& stage, const Tokens& tokens, const Snapshot& S, StateRows& dS, MatrixGradients& dM,
                    F S_is_free) const {

@@ -6,18 +6,15 @@
 //
 // Chunks pass through a ring of SLOTS in shared memory, between two kinds of warp:
 //
-//   suppliers   one for each slot: fetches a chunk, prepares it, and writes its results out once it has been used
+//   suppliers   each fetches a chunk, prepares it, and writes its results out once it has been used
 //   carriers    each takes its own 16 rows of the state through every chunk
-#include "signals.cuh"
+#include "ring.cuh"
 #include "tile_steps.cuh"
 
 constexpr int CARRIERS = THREADS / 32 - SUPPLIERS;
 constexpr int ROWS = 16 * CARRIERS, VALUES = ROWS < N ? ROWS : N;
 constexpr int SLICES = (SUMMARY ? 2 * N : N) / ROWS;
 constexpr bool WITH_R = !SUMMARY || ADJOINT, WITH_K = !SUMMARY || !ADJOINT;
-
-using Prepared = Signal<0, SLOTS, 1 + CARRIERS>;
-using Used = Signal<Prepared::NEXT_BARRIER, SLOTS, 1 + CARRIERS>;
 
 struct Slot {
   KeyTiles<N> keys;
@@ -35,9 +32,7 @@ struct Slot {
   };
 };
 
-struct Shared {
-  Slot slots[SLOTS];
-};
+using Shared = Ring<Slot, SLOTS, 1, CARRIERS>;
 
 struct Sweep {
   const Call& call;
@@ -65,12 +60,12 @@ struct Sweep {
   }
 
   // With two slots, a supplier fetches into one while it prepares the other.
-  DEVICE void supply(Shared& memory, int warp) const {
+  DEVICE void supply(Shared& ring, int warp) const {
     ROLLED
     for (int step = warp; step < chunks + SLOTS; step += SUPPLIERS) {
-      Slot& emptied = memory.slots[u32(step) % SLOTS];
+      Slot& emptied = ring[step];
       if (step >= SLOTS) {
-        Used::await(step);
+        ring.used.await(step - SLOTS);
         if (!SUMMARY) drain(emptied, tokens_of(step - SLOTS));
       }
       if (step < chunks) fetch(emptied, tokens_of(step));
@@ -78,11 +73,11 @@ struct Sweep {
 
       int due = step - (SLOTS - SUPPLIERS);
       if (due < 0 || due >= chunks) continue;
-      Slot& slot = memory.slots[u32(due) % SLOTS];
+      Slot& slot = ring[due];
       await_copies<SLOTS / SUPPLIERS - 1>();
       prepare<WITH_R, WITH_K>(call, tokens_of(due), slot.keys, slot.w, slot.after_w.matrices);
       slot.values.round_to_bf16();
-      Prepared::post(due);
+      ring.filled.post(due);
     }
   }
 
@@ -106,7 +101,7 @@ struct Sweep {
 #endif
   }
 
-  DEVICE void carry(Shared& memory, int warp) const {
+  DEVICE void carry(Shared& ring, int warp) const {
     int top = first_row + 16 * warp;
     StateRows S;
     if (SUMMARY) {
@@ -117,11 +112,11 @@ struct Sweep {
     ROLLED
     for (u32 step = 0; step < chunks; step++) {
       keep_checkpoint(S, step * CHUNK, top);
-      Prepared::await(step);
-      Slot& slot = memory.slots[step % SLOTS];
+      ring.filled.await(step);
+      Slot& slot = ring[step];
       // With no branch inside a step, its loads overlap its products.
       slot.keys.strong ? take_through(S, slot, warp, true) : take_through(S, slot, warp, false);
-      Used::post(step);
+      ring.used.post(step);
     }
     if (SUMMARY) return S.store(piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
     S.store(piece.end(call, ADJOINT), top);
@@ -136,8 +131,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_sweep(const Call call) {
   // No segment starts from where the last one ends.
   if (SUMMARY && !call.summary && (ADJOINT ? piece.opens() : piece.closes())) return;
 
-  Shared& memory = shared<Shared>();
+  Shared& ring = shared<Shared>();
+  ring.open();
   Sweep sweep = {call, piece, ceil_div(piece.length, CHUNK), piece.slice * ROWS};
   int warp = warp_index();
-  warp < SUPPLIERS ? sweep.supply(memory, warp) : sweep.carry(memory, warp - SUPPLIERS);
+  warp < SUPPLIERS ? sweep.supply(ring, warp) : sweep.carry(ring, warp - SUPPLIERS);
 }

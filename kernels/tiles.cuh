@@ -237,12 +237,14 @@ struct alignas(128) Tile {
   // Tokens that are not live leave as zeros.
   template <int MOVERS = 32, class T>
   DEVICE void drain(T* array, const Tokens& tokens) {
-    if (tokens.unmasked == 0xffff) {
-      return each_move<MOVERS>(array, tokens,
-                               [](Fragment& run, int, T* to) { *reinterpret_cast<Fragment*>(to) = run; });
+    if (tokens.unmasked != 0xffff) {
+      each_own<MOVERS>([&](Fragment& run, int t) {
+        if (!tokens.live(t)) run = {};
+      });
     }
     each_move<MOVERS>(array, tokens, [&](Fragment& run, int t, T* to) {
-      if (t < tokens.count) *reinterpret_cast<Fragment*>(to) = select(tokens.live(t), run, {});
+      Fragment out = run;
+      if (t < tokens.count) *reinterpret_cast<Fragment*>(to) = out;
     });
   }
 

@@ -64,6 +64,9 @@ struct Piece {
 
   DEVICE i64 token(const Call& call, int t) const { return first_token + (call.reverse ? -t : t); }
 
+  // Where the first token lies in a [B, T, H, N] array.
+  DEVICE i64 origin(const Call& call) const { return (first_token * call.heads + head) * N; }
+
   // The whole warp must ask. A chunk outside the piece has no tokens.
   template <int SIZE>
   DEVICE Tokens chunk(const Call& call, int index) const {
@@ -73,7 +76,7 @@ struct Piece {
     if (call.mask) unmasked = vote(lane_index() < count && call.mask[token(call, first + lane_index())]);
     // Hidden from the compiler, which would otherwise keep all its multiples in registers that are needed more.
     int stride = uniform((call.reverse ? -N : N) * call.heads);
-    return {(first_token * call.heads + head) * N + i64(first) * stride, stride, count, unmasked};
+    return {origin(call) + i64(first) * stride, stride, count, unmasked};
   }
 
   // The state before token t, a multiple of CHECKPOINT_TOKENS. None is kept for a sequence's first token, so that short

@@ -20,7 +20,7 @@ from host.memory import Memory
 
 from wkv7cupy import _arrays, _launch, _precompile, _runtime
 from wkv7cupy._problem import Device
-from wkv7cupy._programs import Program
+from wkv7cupy._source import Program
 
 DEVICES = 4
 FIRST_CONTEXT = 0x1000

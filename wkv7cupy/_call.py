@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from itertools import repeat
 from typing import NamedTuple
 
-from ._programs import Program
+from ._source import Program
 
 _TOKENS = ("r", "w", "k", "v", "a", "b", "dy", "y", "dr", "dw", "dk", "dv", "da", "db")
 _ARRAYS = (*_TOKENS, "state", "dfinal", "final", "dstate", "history", "summary", "mask", "offsets", "slots")

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._programs import Program
+from ._source import Program
 
 # In the order of `Type` in the kernel.
 TYPES = (

@@ -21,7 +21,7 @@ from ._problem import Device
 
 if TYPE_CHECKING:
     from ._plan import Launch
-    from ._programs import Program
+    from ._source import Program
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _PATIENCE_SECONDS = 1.0

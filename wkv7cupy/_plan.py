@@ -8,7 +8,7 @@ from typing import NamedTuple
 from . import _programs as programs
 from ._call import Constants, Launch, Place
 from ._problem import DECAY_FORMS, TILE_CAPABILITY, Device, Problem
-from ._programs import Program
+from ._source import Program
 from ._split import CHECKPOINT_TOKENS, Split, choose_relay, choose_split, unsplit
 
 _ALIGNMENT = 256
@@ -69,7 +69,8 @@ def _passes(operation: str, problem: Problem, device: Device, tiled: bool) -> tu
         return (programs.tile_sweep(*build, adjoint=adjoint, summary=operation.startswith("summarize")),)
     if operation == "backward":
         recompute = (programs.scan_sweep(*build),) if _may_tile(problem) else ()
-        return (*recompute, programs.scan_sweep(*build, adjoint=True), programs.scan_keys(*build))
+        keys = programs.scan_keys(*build, alone=problem.sequences * problem.heads <= device.multiprocessors)
+        return (*recompute, programs.scan_sweep(*build, adjoint=True), keys)
     return (programs.scan_sweep(*build, adjoint=adjoint, history=operation == "states"),)
 
 

@@ -1,60 +1,23 @@
-"""The kernels as compilable programs: their source, constants, block size and shared memory.
+"""How each kernel is built: its constants, block size and shared memory.
 
-A program depends on the head size, the element type and the GPU, never on a call's shape or options. Each
-kernel asserts at compile time that its shared memory has the size computed here.
+A program depends on the head size, the element type and the GPU, never on a call's shape or options. Each kernel
+asserts at compile time that its shared memory has the size computed here.
 """
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
-from typing import NamedTuple
-
 from ._problem import ELEMENT_TYPES, TILE_CAPABILITY, TILE_HEAD_SIZES
-
-_PACKAGE = Path(__file__).parent
-KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+from ._source import Program
 
 LARGEST_FUSED_HEAD = 64  # above it the tile backward pass is two kernels
-CHAIN_ROWS = 4
 
-_INCLUDE = re.compile(r'^#include "(.+)"\n|^#pragma once\n', re.MULTILINE)
+_CHAIN_ROWS = 4
 _SCAN_CHUNK = 8
 _MATRICES_BYTES = 4 * 16 * 16 * 2
 _CREW = 128
-_MOST_SLOTS = 8  # each takes two of a block's 16 barriers
 _BLOCK_RESERVE = 1024  # shared memory that the driver keeps for each block
 # The most shared memory that a block can have, in KiB. Any other part from sm_80 on has 99, and any before it 48.
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
-
-
-class Program(NamedTuple):
-    name: str
-    defines: tuple[tuple[str, int], ...]
-    threads: int
-    shared_bytes: int
-    slices: int = 1  # blocks that share one head
-    resident_blocks: int = 1  # blocks that its registers are budgeted to fit on one multiprocessor
-
-    @property
-    def options(self) -> tuple[str, ...]:
-        return ("-std=c++17", *(f"-D{name}={value}" for name, value in self.defines))
-
-    def source(self, instructions: Path | None = None) -> str:
-        """The kernel with its headers pasted in, since CuPy's cache does not notice a changed header."""
-        pasted = set()
-
-        def paste(match: re.Match[str]) -> str:
-            name = match[1]
-            if name is None or name in pasted:
-                return ""
-            pasted.add(name)
-            return expand(instructions if instructions and name == "instructions.cuh" else KERNELS / name)
-
-        def expand(path: Path) -> str:
-            return _INCLUDE.sub(paste, path.read_text(encoding="utf-8"))
-
-        return expand(KERNELS / f"{self.name}.cu")
 
 
 def _program(
@@ -84,6 +47,16 @@ def _room(capability: int, resident_blocks: int) -> int:
     return (most + _BLOCK_RESERVE) // resident_blocks - _BLOCK_RESERVE
 
 
+def _ring_bytes(buffer: int, count: int, alignment: int = 128) -> int:
+    """Each buffer comes with two barriers."""
+    return count * buffer + -(-16 * count // alignment) * alignment
+
+
+def _fitting(buffer: int, room: int, most: int, alignment: int = 128) -> int:
+    """How many buffers a ring can have."""
+    return max(count for count in range(most + 1) if _ring_bytes(buffer, count, alignment) <= room)
+
+
 def schedule() -> Program:
     return _program("schedule", 1, "float32", 256, 2 * 128 * 4, 1, 1)
 
@@ -94,7 +67,7 @@ def relay() -> Program:
 
 def chain(size: int, *, adjoint: bool) -> Program:
     return _program(
-        "chain", size, "float32", max(size, 32), size * CHAIN_ROWS * 4, size // CHAIN_ROWS, 1, ADJOINT=adjoint
+        "chain", size, "float32", max(size, 32), size * _CHAIN_ROWS * 4, size // _CHAIN_ROWS, 1, ADJOINT=adjoint
     )
 
 
@@ -105,24 +78,30 @@ def _scan_layout(size: int) -> tuple[int, int, int]:
     return padded, lines, 16 * lines
 
 
-def _staged_scan(name: str, size: int, dtype: str, capability: int, stage_floats: int, **constants: int) -> Program:
+def _staged_scan(
+    name: str, size: int, dtype: str, capability: int, stage_floats: int, resident: int, **constants: int
+) -> Program:
     padded, lines, owned = _scan_layout(size)
-    resident = 2 if padded <= 64 else 1
-    stages = 2 if 2 * 4 * stage_floats <= _room(capability, resident) else 1
+    stage = 4 * stage_floats
+    stages = max(_fitting(stage, _room(capability, resident), 4 // resident, 16), 1)
     constants |= {"PADDED": padded, "LINES": lines, "MEMBER_STRIDE": 4, "STAGES": stages}
-    return _program(name, size, dtype, 2 * _CREW, stages * 4 * stage_floats, -(-size // owned), resident, **constants)
+    return _program(
+        name, size, dtype, 2 * _CREW, _ring_bytes(stage, stages, 16), -(-size // owned), resident, **constants
+    )
 
 
 def scan_sweep(size: int, dtype: str, capability: int, *, adjoint: bool = False, history: bool = False) -> Program:
     padded, _, owned = _scan_layout(size)
     floats = _SCAN_CHUNK * (5 * padded + 2 * owned) + 8 * (_SCAN_CHUNK * owned + 16)
-    return _staged_scan("scan_sweep", size, dtype, capability, floats, ADJOINT=adjoint, HISTORY=history)
+    resident = 2 if padded <= 64 else 1
+    return _staged_scan("scan_sweep", size, dtype, capability, floats, resident, ADJOINT=adjoint, HISTORY=history)
 
 
-def scan_keys(size: int, dtype: str, capability: int) -> Program:
+def scan_keys(size: int, dtype: str, capability: int, *, alone: bool) -> Program:
+    """`alone` is for blocks that have a multiprocessor each, and so may take all its registers."""
     padded, lines, owned = _scan_layout(size)
     floats = _SCAN_CHUNK * (4 * padded + 12 * owned + 16 * lines + 4 * (_SCAN_CHUNK + 1)) + 2 * owned
-    return _staged_scan("scan_keys", size, dtype, capability, floats)
+    return _staged_scan("scan_keys", size, dtype, capability, floats, 1 if alone or padded > 64 else 2)
 
 
 def scan_step(size: int, dtype: str) -> Program:
@@ -136,7 +115,8 @@ def _tile_bytes(width: int) -> int:
 
 
 def _key_tiles_bytes(width: int) -> int:
-    return 4 * _tile_bytes(width) + (4 * width + 128) // 128 * 128
+    factors_and_flag = (4 * width + 128) // 128 * 128
+    return 4 * _tile_bytes(width) + factors_and_flag
 
 
 def tile_sweep(size: int, dtype: str, capability: int, *, adjoint: bool = False, summary: bool = False) -> Program:
@@ -145,35 +125,25 @@ def tile_sweep(size: int, dtype: str, capability: int, *, adjoint: bool = False,
     keeps_solved = size > LARGEST_FUSED_HEAD and not summary
     values = _tile_bytes(min(rows, size))
     slot = _key_tiles_bytes(size) + values + max(_tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
-    resident = 2 if rows <= 64 and 4 * slot <= _room(capability, 2) else 1
-    fitting = min(_room(capability, resident) // slot, _MOST_SLOTS)
+    resident = 2 if rows <= 64 and _ring_bytes(slot, 4) <= _room(capability, 2) else 1
+    fitting = _fitting(slot, _room(capability, resident), 8)
     # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
     suppliers = min(fitting, (12 if size == 256 else 16) // resident - rows // 16)
     slots = suppliers * min(fitting // suppliers, 2)
     constants = {"ADJOINT": adjoint, "SUMMARY": summary, "KEEPS_SOLVED": keeps_solved}
+    ring = {"SUPPLIERS": suppliers, "SLOTS": slots}
     threads, slices = 2 * rows + 32 * suppliers, all_rows // rows
-    return _program(
-        "tile_sweep",
-        size,
-        dtype,
-        threads,
-        slots * slot,
-        slices,
-        resident,
-        SUPPLIERS=suppliers,
-        SLOTS=slots,
-        **constants,
-    )
+    return _program("tile_sweep", size, dtype, threads, _ring_bytes(slot, slots), slices, resident, **constants, **ring)
 
 
 def tile_backward(size: int, dtype: str, capability: int) -> Program:
-    window = 4 * (_key_tiles_bytes(size) + 3 * _tile_bytes(size) + _MATRICES_BYTES)
-    handover = (2 * size // 16 + 3) * _tile_bytes(size) + _MATRICES_BYTES
-    resident = 2 if size < 64 and window + handover <= _room(capability, 2) else 1
+    window = 4 * (_key_tiles_bytes(size) + 4 * _tile_bytes(size) + _MATRICES_BYTES)
+    handover = (2 * size // 16 + 2) * _tile_bytes(size) + _MATRICES_BYTES
+    resident = 2 if size < 64 and _ring_bytes(window, 1) + _ring_bytes(handover, 1) <= _room(capability, 2) else 1
     room = _room(capability, resident)
-    handovers = 2 if window + 2 * handover <= room else 1
-    windows = 2 if 2 * (window + handover) <= room else 1
-    shared = windows * window + handovers * handover
+    handovers = _fitting(handover, room - _ring_bytes(window, 1), 2)
+    windows = _fitting(window, room - _ring_bytes(handover, handovers), 2)
+    shared = _ring_bytes(window, windows) + _ring_bytes(handover, handovers)
     return _program(
         "tile_backward", size, dtype, 128 + 4 * size, shared, 1, resident, WINDOWS=windows, HANDOVERS=handovers
     )
@@ -198,7 +168,7 @@ def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
     """Every program that a call with this head size and element type can launch, the slowest to compile first."""
     build = (size, dtype, capability)
     scan = (
-        scan_keys(*build),
+        *dict.fromkeys(scan_keys(*build, alone=alone) for alone in (False, True)),
         scan_sweep(*build),
         scan_sweep(*build, adjoint=True),
         scan_sweep(*build, history=True),

@@ -12,7 +12,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ._problem import Device, Problem
-from ._programs import Program
+from ._source import Program
 
 CHECKPOINT_TOKENS = 64
 

@@ -54,12 +54,13 @@ def check(kernel: Kernel, x: Inputs) -> Row:
     }
 
 
-def clock(kernel: Kernel, x: Inputs) -> Row:
+def clock(kernel: Kernel, x: Inputs, **timing: float) -> Row:
     def train() -> object:
         y, backward = kernel(*x.tokens, train=True)
         return y, backward(x.dy)
 
-    return {"infer ms": device_ms(lambda: kernel(*x.tokens, train=False)), "train ms": device_ms(train)}
+    infer = partial(kernel, *x.tokens, train=False)
+    return {"infer ms": device_ms(infer, **timing), "train ms": device_ms(train, **timing)}
 
 
 def require(error: float, case: Case) -> None:
@@ -67,34 +68,34 @@ def require(error: float, case: Case) -> None:
         raise WrongResult(f"the error is {error:.1e}, over {BOUNDS[case.dtype]:.1e}, for {case}")
 
 
-def run_ours(case: Case) -> Row:
+def run_ours(case: Case, **timing: float) -> Row:
     wkv7cupy.precompile(case.shape[3], case.dtype)
     x = Inputs(case)
     kernel = partial(ours, **x.options)
     checked = check(kernel, x)
     require(checked["error"], case)
-    return clock(kernel, x) | checked
+    return clock(kernel, x, **timing) | checked
 
 
-def run_peer(peer: Any, case: Case) -> Row:
+def run_peer(peer: Any, case: Case, **timing: float) -> Row:
     x = Inputs(replace(case, decay=peer.decay))
     checked = check(peer, x)
-    return clock(peer, x) | checked
+    return clock(peer, x, **timing) | checked
 
 
 def ratios(row: Row, base: Row) -> Row:
     return {f"{mode} ratio": row[f"{mode} ms"] / base[f"{mode} ms"] for mode in ("infer", "train")}
 
 
-def against_peers(bench: Bench, dtype: str, shapes: list[Shape]) -> Iterator[Row]:
+def against_peers(bench: Bench, dtype: str, shapes: list[Shape], **timing: float) -> Iterator[Row]:
     """Ratios are to wkv7cupy's time. The floor reads each input and writes each output once, at copy speed."""
     for shape in shapes:
         case = Case(shape, dtype)
-        own = run_ours(case)
+        own = run_ours(case, **timing)
         yield {"shape": str(shape), "kernel": "wkv7cupy"} | own | ratios(own, own)
         for name, peer in bench.peers.items():
             with suppress(NotImplementedError):
-                row = run_peer(peer, case)
+                row = run_peer(peer, case, **timing)
                 yield {"shape": str(shape), "kernel": name} | row | ratios(row, own)
         floor = {"infer ms": bench.floor_ms(7 * case.tensor_bytes), "train ms": bench.floor_ms(20 * case.tensor_bytes)}
         yield {"shape": str(shape), "kernel": "floor"} | floor | ratios(floor, own)
@@ -114,6 +115,11 @@ def bfloat16(bench: Bench) -> Iterator[Row]:
 
 def float32(bench: Bench) -> Iterator[Row]:
     return against_peers(bench, "float32", bench.shapes or SHAPES)
+
+
+def sustained(bench: Bench) -> Iterator[Row]:
+    """Long enough for the power limit to set the clocks."""
+    return against_peers(bench, "bfloat16", bench.shapes or [HEADLINE.shape], duration_ms=1000)
 
 
 def sequences(_: Bench) -> Iterator[Row]:

@@ -14,6 +14,7 @@ from .inputs import Shape
 
 Row = dict[str, Any]
 Kernel = Callable[..., tuple[cp.ndarray, Any]]  # see benchmark.py's description of a peer
+REST_SECONDS = 0.2
 
 
 class WrongResult(Exception):
@@ -29,8 +30,11 @@ class Bench(NamedTuple):
         return 1e3 * moved_bytes / self.bandwidth
 
 
-def device_ms(call: Callable[[], object]) -> float:
-    """The median time of replaying `call` as a CUDA graph, which leaves Python out of it."""
+def device_ms(call: Callable[[], object], duration_ms: float = 30) -> float:
+    """The median time of replaying `call` as a CUDA graph, which leaves Python out of it.
+
+    A card that reaches its power limit lowers its clocks. A rest keeps one measurement's load from slowing the next.
+    """
     stream = cp.cuda.get_current_stream()
     call()  # compiles, and leaves in the pool the memory that the capture will take
     stream.begin_capture()
@@ -45,8 +49,9 @@ def device_ms(call: Callable[[], object]) -> float:
         stream.synchronize()
         return float(np.median([cp.cuda.get_elapsed_time(*pair) for pair in pairwise(events)]))
 
+    time.sleep(REST_SECONDS)
     first = replay(1)
-    return first if first > 100 else replay(int(np.clip(50 / first, 3, 100)))
+    return first if first > 100 else replay(int(np.clip(duration_ms / first, 3, 1000)))
 
 
 def wall_ms(call: Callable[[], object], wait: Callable[[Any], object], count: int = 20) -> float:

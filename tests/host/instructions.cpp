@@ -225,6 +225,28 @@ u32 pack_bf16(float first, float second) { return float_to_bf16(first) | float_t
 
 u32 pack_f16(float first, float second) { return float_to_f16(first) | float_to_f16(second) << 16; }
 
+// A barrier in shared memory.
+
+struct Phases {
+  u16 threads, missing;
+  u32 ended;
+};
+
+void start_phases(u64* barrier, int threads) { *reinterpret_cast<Phases*>(barrier) = {u16(threads), u16(threads), 0}; }
+
+void arrive_in_phase(u64* barrier) {
+  Phases& phases = *reinterpret_cast<Phases*>(barrier);
+  if (phases.threads > MAX_THREADS) fail("it arrives at a barrier that was never started");
+  if (--phases.missing) return;
+  phases.missing = phases.threads;
+  phases.ended++;
+  wake_warps();
+}
+
+void await_phase(u64* barrier, int parity, int line) {
+  while (reinterpret_cast<Phases*>(barrier)->ended % 2 == u32(parity)) meet_at_barrier({UNTIL_WOKEN, 0, true}, line);
+}
+
 // A copy leaves NaN at its destination until its group is awaited.
 
 void copy_async(void* to, const void* from, bool live) {

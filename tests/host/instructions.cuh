@@ -80,6 +80,10 @@ u16 float_to_f16(float x);
 u32 pack_bf16(float first, float second);
 u32 pack_f16(float first, float second);
 
+void start_phases(u64* barrier, int threads);
+void arrive_in_phase(u64* barrier);
+void await_phase(u64* barrier, int parity, int line = __builtin_LINE());
+
 void copy_async(void* to, const void* from, bool live);
 void commit_copies();
 void await_copies(int groups_left_in_flight);

@@ -17,6 +17,7 @@
 #include <cstdio>
 #include <cstring>
 #include <iterator>
+#include <utility>
 
 namespace emulator {
 
@@ -54,6 +55,7 @@ struct Barrier {
 };
 
 Barrier barriers[BARRIERS];
+unsigned asleep, woken;
 Arrival latest_arrival;
 Fiber fibers[MAX_THREADS];
 Context scheduler;
@@ -126,7 +128,7 @@ unsigned run_warp(int warp, unsigned lanes, bool reversed) {
 
 // Returns the warps that may go on.
 unsigned open_barriers(unsigned running) {
-  unsigned released = 0;
+  unsigned released = std::exchange(woken, 0);
   for (Barrier& barrier : barriers) {
     const bool full = barrier.threads == EVERY_THREAD ? barrier.arrived == running
                                                       : __builtin_popcount(barrier.arrived) * WARP == barrier.threads;
@@ -136,6 +138,7 @@ unsigned open_barriers(unsigned running) {
 }
 
 void count_in(int warp, Arrival arrival) {
+  if (arrival.barrier == UNTIL_WOKEN) return void(asleep |= 1u << warp);
   if (arrival.barrier < 0 || arrival.barrier >= BARRIERS) fail("there is no barrier %d", arrival.barrier);
   Barrier& barrier = barriers[arrival.barrier];
   if (barrier.arrived >> warp & 1) fail("it arrives at barrier %d twice before that opens", arrival.barrier);
@@ -149,6 +152,7 @@ void run_block(int threads, bool reversed) {
   memset(shared, 0xff, shared_bytes);  // NaN in every float format
   begin_block();
   std::fill(barriers, barriers + BARRIERS, Barrier{});
+  asleep = woken = 0;
   const int warps = (threads + WARP - 1) / WARP;
   unsigned lanes[MAX_THREADS / WARP];
   for (int warp = 0; warp < warps; warp++) lanes[warp] = ~0u >> (WARP - std::min(WARP, threads - warp * WARP));
@@ -191,6 +195,8 @@ void meet_at_barrier(Arrival arrival, int line) {
   latest_arrival = arrival;
   suspend(&BARRIER, line);
 }
+
+void wake_warps() { woken |= std::exchange(asleep, 0); }
 
 void fail(const char* format, ...) {
   const int prefix = sprintf(failure->message, "block %d, thread %d: ", block, thread);

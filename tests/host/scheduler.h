@@ -23,6 +23,7 @@ extern size_t shared_bytes;
 void meet(const Collective& collective, int line);
 
 constexpr int EVERY_THREAD = 0;  // that has not returned
+constexpr int UNTIL_WOKEN = -1;  // in place of a barrier
 
 struct Arrival {
   int barrier, threads;
@@ -31,6 +32,8 @@ struct Arrival {
 
 // Counts this warp in at one of the block's barriers and, if it waits, suspends it until the barrier opens.
 void meet_at_barrier(Arrival arrival, int line);
+
+void wake_warps();
 
 // Abandons the launch.
 [[noreturn, gnu::format(printf, 1, 2)]] void fail(const char* format, ...);
