@@ -133,12 +133,28 @@ def test_vmap_over(place, dtype, mapped, options):
 @pytest.mark.parametrize("size", [3, 64, 256])
 def test_what_mapped_calls_save_is_enough_for_them_joined(dtype, size):
     """XLA's buffers have no guard bands, so an overrun could pass the test above."""
-    from wkv7cupy._arrays.jax import Jax
+    from wkv7cupy._arrays.jax import Jax, _saves_in_rows
 
-    for length, count in itertools.product([0, 1, 63, 64, 65, 1000], [2, 3, 100]):
+    for length, count in itertools.product([0, 1, 63, 64, 65, 1024], [2, 3, 100]):
         one = Problem(3, length, 2, size, dtype, dtype, "log", "auto", sequences=3)
         joined = one._replace(batch=3 * count, sequences=3 * count)
-        assert count * Jax(on_gpu=True).saved_bytes(one, None) >= _plan.saved_bytes(joined)
+        assert _saves_in_rows(one) == (dtype == "bfloat16" and size == 64 and length % 64 == 0)
+        if _saves_in_rows(one):
+            assert count * Jax(on_gpu=True).saved_bytes(one, None) >= _plan.saved_bytes(joined)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("float32", 128), ("bfloat16", 200), ("bfloat16", 128)])
+def test_mapped_gradients_through_a_cond_that_only_some_elements_take(place, dtype, length):
+    """JAX runs both branches, and keeps of what each saved only the rows of the elements that took it."""
+    elements = [inputs((1, length, 1, 64), dtype, seed=seed) for seed in range(3)]
+
+    def gradients(taken, x):
+        return train(x, lambda given: jax.lax.cond(taken, forward, lambda given: (given["v"], given["state"]), given))
+
+    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *elements)
+    results = jax.jit(jax.vmap(gradients))(jnp.array([True, False, True]), stacked)
+    for n in (0, 2):
+        check(place, each(lambda array, n=n: array[n], results), elements[n])
 
 
 @DTYPES

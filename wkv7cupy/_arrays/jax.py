@@ -55,9 +55,7 @@ class Jax(Kind):
         return jnp.asarray(values.astype(np.int32))
 
     def saved_bytes(self, problem: Problem, like: Array) -> int:
-        # With whole checkpoint intervals, n times this is enough when `vmap` joins n calls into one.
-        length = -(-problem.length // CHECKPOINT_TOKENS) * CHECKPOINT_TOKENS
-        needed = _plan.saved_bytes(problem._replace(length=length)) if self.on_gpu else 0
+        needed = _plan.saved_bytes(problem) if self.on_gpu else 0
         return max(needed, 1)  # JAX 0.11's compiler crashes on an empty residual of `shard_map`
 
     def execute(
@@ -210,8 +208,7 @@ def _mapped(step: _Step, count: int, batched: Sequence[dict[str, bool]], inputs:
     """The rule for `vmap`: one call on a batch `count` times as large, where that exists."""
     mapped = {name: x for name, x in inputs.items() if batched[0][name]}
     all_mapped = {name: True for name, _ in step.results}
-    # Packed sequences have one row, and what a single forward pass saved cannot be read as a larger batch's.
-    if step.problem.packed or ("saved" in inputs and "saved" not in mapped):
+    if step.problem.packed:  # whose batch must stay 1
         return jax.lax.map(lambda element: _compiled(step)(inputs | element), mapped), all_mapped
 
     problem, integers = step.problem, dict(step.integers)
@@ -229,5 +226,30 @@ def _mapped(step: _Step, count: int, batched: Sequence[dict[str, bool]], inputs:
         integers=tuple(integers.items()),
         results=tuple((name, ((count * shape[0], *shape[1:]), dtype)) for name, (shape, dtype) in step.results),
     )
-    out = _compiled(joined)({name: jax.lax.collapse(x, 0, 2) for name, x in stacked.items()} | shared)
+    arrays = {name: jax.lax.collapse(x, 0, 2) for name, x in stacked.items()} | shared
+    out = _compiled(joined)(arrays) if not step.on_gpu or _saves_in_rows(problem) else _recomputing(joined, arrays)
     return {name: out[name].reshape(count, *shape) for name, (shape, _) in step.results}, all_mapped
+
+
+def _saves_in_rows(problem: Problem) -> bool:
+    """Whether joined calls save what each would have alone, end to end: only checkpoints, and a whole number each.
+
+    Nothing else may be kept under `vmap`, where JAX is free to pick among the rows, as it does for a `cond`.
+    """
+    saves_for_each_token = _plan.saved_bytes(problem._replace(batch=1, length=1)) > 0
+    return problem.length % CHECKPOINT_TOKENS == 0 and not saves_for_each_token
+
+
+def _recomputing(step: _Step, inputs: Arrays) -> Arrays:
+    """Run a step whose forward pass saves nothing, and whose backward pass therefore starts by repeating it."""
+    results = dict(step.results)
+    if "saved" in results:
+        shape, dtype = results.pop("saved")
+        unsaved = jnp.full(shape, 0xFF, dtype)  # NaN in every float format, in case it is read outside `vmap`
+        return _compiled(step._replace(results=tuple(results.items())))(inputs) | {"saved": unsaved}
+    if "saved" in inputs:
+        saved = (Jax(on_gpu=True).saved_bytes(step.problem, None),), "uint8"
+        forward = step._replace(operation="forward", results=(("y", results["dv"]), ("saved", saved)))
+        given = {name: x for name, x in inputs.items() if name not in ("saved", "dy", "dfinal")}
+        inputs = inputs | {"saved": _compiled(forward)(given)["saved"]}
+    return _compiled(step)(inputs)
