@@ -4,6 +4,8 @@ import ctypes
 import functools
 import importlib.metadata
 
+from wkv7cupy._launch import translation_unit
+
 CURRENT, KEPLER = "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu11"
 
 
@@ -28,9 +30,9 @@ def compile_program(wheel, program, architecture):
         getattr(library, f"nvrtcGet{what}")(handle, text)
         return text.value.decode()
 
-    source, name = program.source().encode(), f"{program.name}.cu".encode()
-    assert library.nvrtcCreateProgram(ctypes.byref(handle), source, name, 0, None, None) == 0
-    options = [*program.options, f"-arch={architecture}", "-ftz=true", "--ptxas-options=-v"]
+    (source, options), name = translation_unit(program), f"{program.name}.cu"
+    assert library.nvrtcCreateProgram(ctypes.byref(handle), source.encode(), name.encode(), 0, None, None) == 0
+    options = [*options, f"-arch={architecture}", "-ftz=true", "--ptxas-options=-v"]
     encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
     status = library.nvrtcCompileProgram(handle, len(options), encoded)
     ptx, log = fetch("PTX"), fetch("ProgramLog")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import nvrtc
 import pytest
 
+from wkv7cupy._copy import PROGRAM as COPY
 from wkv7cupy._problem import ELEMENT_TYPES
 from wkv7cupy._programs import programs
 
@@ -49,4 +50,4 @@ def test_every_program_compiles_and_fits(wheel, capability, size, dtype):
         assert int(static_bytes) + program.shared_bytes <= SHARED_LIMITS[capability] * 1024, program
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(check, programs(size, dtype, capability)))
+        list(pool.map(check, [*programs(size, dtype, capability), COPY]))
