@@ -79,6 +79,12 @@ def test_bfloat16_comes_through_dlpack_though_numpy_refuses_it():
         cases.assert_same_bits(train(each(lambda array: Foreign(jnp.asarray(array)), x)), train(x))
 
 
+@pytest.mark.filterwarnings("error:__array__")
+def test_offsets_may_be_another_librarys_host_array():
+    x = inputs((1, 9, 2, 5), offsets=[0, 4, 9])
+    cases.assert_same_bits(train(x, cu_seqlens=pytest.importorskip("torch").tensor([0, 4, 9])), train(x))
+
+
 def test_results_hand_on_through_dlpack_with_no_copy():
     y, state = wkv7cupy.wkv7(*map(Foreign, tokens(inputs())), decay="logit")
     assert all(np.shares_memory(np.from_dlpack(Foreign(result)), result) for result in (y, state))

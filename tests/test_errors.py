@@ -57,6 +57,7 @@ REFUSALS = [
     ({"cu_seqlens": [0.0, 8.0]}, TypeError, "cu_seqlens has dtype float64, but must hold integers"),
     ({"cu_seqlens": [[0, 8]]}, ValueError, r"cu_seqlens has shape \(1, 2\), but must have one axis"),
     ({"cu_seqlens": [0, [8]]}, TypeError, "cu_seqlens is a list, but must be a list of integers"),
+    ({"cu_seqlens": map(int, "08")}, TypeError, "cu_seqlens is a map, but must be a list of integers"),
     (every_token((2, 8, 2, 4)) | {"cu_seqlens": [0, 8]}, ValueError, "cu_seqlens.*B must be 1"),
 ]
 

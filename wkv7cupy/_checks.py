@@ -124,13 +124,13 @@ def check_pool_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 def host_integers(name: str, values: Any) -> np.ndarray:
     """Copy a list or host array of indices to NumPy."""
+    accepted = "must be a list of integers, a host array, or an array of the inputs' kind"
     try:
-        array = np.array(values)
+        array = np.asarray(values).copy()  # `np.array` warns about a PyTorch tensor
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(
-            f"{name} is a {type_name(values)}, but must be a list of integers, a host array, or an array of the "
-            f"inputs' kind ({error})"
-        ) from None
+        raise TypeError(f"{name} is a {type_name(values)}, but {accepted} ({error})") from None
+    if array.dtype == object and array.ndim == 0:
+        raise TypeError(f"{name} is a {type_name(values)}, but {accepted}")
     if array.dtype == object:
         raise TypeError(f"{name} is a {type_name(values)} that does not hold 64-bit integers, as it must")
     return array if array.size else array.astype(np.int64)  # NumPy takes [] for floats
