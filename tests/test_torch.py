@@ -110,6 +110,13 @@ def test_gradcheck(decay):
     assert torch.autograd.gradcheck(partial(wkv7cupy.wkv7, decay=decay), leaves(inputs))
 
 
+@pytest.mark.parametrize("output", [0, 1], ids=["y", "state"])
+def test_a_vectorized_jacobian(output):
+    inputs = tuple(make_inputs(shape=(1, 3, 1, 2)))
+    jacobian = partial(torch.autograd.functional.jacobian, lambda *x: wkv7(*x)[output], inputs)
+    assert_equal(jacobian(vectorize=True), jacobian())
+
+
 @on_each_device
 @pytest.mark.parametrize("name", ["forward", "forward with options", "backward", "advance", "states"])
 def test_opcheck(device, name):

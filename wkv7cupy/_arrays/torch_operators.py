@@ -114,9 +114,14 @@ def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None, *_: None)
     if dy is None:
         dy = arrays[0].new_zeros(arrays[0].shape)
     arguments = *arrays, *ctx.options, saved, dy, dfinal
-    direct = eager.is_unobserved((dy, dfinal, *arrays)) and not torch.is_grad_enabled()
+    direct = eager.is_unobserved((dy, dfinal, *arrays)) and not torch.is_grad_enabled() and not _is_batched(dy, dfinal)
     gradients = run_backward(TENSORS, *arguments) if direct else backward(*arguments)
     return *gradients[:6], None if arrays[6] is None else gradients[6], *[None] * 7
+
+
+def _is_batched(*gradients: Tensor | None) -> bool:
+    """`is_grads_batched` uses an older vmap, whose tensors look ordinary but have no memory of their own."""
+    return any(x is not None and torch._C._functorch.is_legacy_batchedtensor(x) for x in gradients)
 
 
 def refuse_second_derivative(*_: Any) -> NoReturn:
