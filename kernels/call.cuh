@@ -48,6 +48,10 @@ struct Call {
   int longest_unsplit, segment_length;  // a longer sequence runs as segments, or as legs, of this length
   int jobs, split_jobs;
   int stepped;  // scan_step.cu takes the sequences of one token
+
+  DEVICE const float* w32() const { return reinterpret_cast<const float*>(w); }
+
+  DEVICE float* dw32() const { return reinterpret_cast<float*>(dw); }
 };
 
 // Shared memory, whose size `_programs.py` has to know before the kernel is compiled.

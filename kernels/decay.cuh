@@ -2,7 +2,7 @@
 #pragma once
 #include "call.cuh"
 
-constexpr float LOG2_E = 1.442695041f, LN_2 = 0.693147181f;
+constexpr float LOG2_E = 1.442695041f;
 constexpr float LOGIT_SCALE = 0.606530660f;  // e^(-1/2)
 
 struct Decay {
@@ -43,34 +43,36 @@ DEVICE void each_exact_decay(DecayForm form, const float (&w)[COUNT], F f) {
   form == DecayForm::log ? all(DecayForm::log) : all(DecayForm::factor);
 }
 
+// The tile kernels take logarithms to the base 2^LOG_UNIT (tile_decay.cuh says why).
+constexpr float LOG_UNIT = 2.5f;
+
 template <int COUNT>
 struct LogDecays {
-  float log2_d[COUNT], slope[COUNT];  // slope = d(ln d)/dw
+  float log_d[COUNT], slope[COUNT];  // slope = d(ln d)/dw
 };
 
 // For decays well above zero. Taking several at once spreads the cost of choosing the form.
 template <int COUNT>
 DEVICE LogDecays<COUNT> fast_log_decays(DecayForm form, const float (&w)[COUNT]) {
+  constexpr float LOG_E = LOG2_E / LOG_UNIT;
   LogDecays<COUNT> out;
   if (form == DecayForm::loglog) {
     UNROLL
-    for (int i = 0; i < COUNT; i++) {
-      out.slope[i] = -fast_exp(w[i]);
-      out.log2_d[i] = out.slope[i] * LOG2_E;
-    }
+    for (int i = 0; i < COUNT; i++) out.slope[i] = -fast_exp(w[i]), out.log_d[i] = out.slope[i] * LOG_E;
   } else if (form == DecayForm::logit) {
     UNROLL
     for (int i = 0; i < COUNT; i++) {
       float odds = fast_exp(-w[i]), sigmoid = fast_reciprocal(1 + odds);
-      out.log2_d[i] = -LOGIT_SCALE * LOG2_E * sigmoid;
-      out.slope[i] = LN_2 * out.log2_d[i] * fminf(odds * sigmoid, 1);  // fminf drops the NaN of infinite odds
+      out.log_d[i] = -LOGIT_SCALE * LOG_E * sigmoid;
+      out.slope[i] = -LOGIT_SCALE * sigmoid * fminf(odds * sigmoid, 1);  // fminf drops the NaN of infinite odds
     }
   } else if (form == DecayForm::log) {
     UNROLL
-    for (int i = 0; i < COUNT; i++) out.log2_d[i] = w[i] * LOG2_E, out.slope[i] = 1;
+    for (int i = 0; i < COUNT; i++) out.log_d[i] = w[i] * LOG_E, out.slope[i] = 1;
   } else {
     UNROLL
-    for (int i = 0; i < COUNT; i++) out.log2_d[i] = fast_log2(w[i]), out.slope[i] = fast_reciprocal(w[i]);
+    for (int i = 0; i < COUNT; i++)
+      out.log_d[i] = fast_log2(w[i]) * (1 / LOG_UNIT), out.slope[i] = fast_reciprocal(w[i]);
   }
   return out;
 }
@@ -78,14 +80,4 @@ DEVICE LogDecays<COUNT> fast_log_decays(DecayForm form, const float (&w)[COUNT])
 // Whether w and dw are float32.
 DEVICE bool is_wide(const Call& call) { return sizeof(Element) == 4 || call.wide_w; }
 
-DEVICE float read_w(const Call& call, i64 at) {
-  return call.wide_w ? reinterpret_cast<const float*>(call.w)[at] : to_float(call.w[at]);
-}
-
-DEVICE void write_dw(const Call& call, i64 at, float dw) {
-  if (call.wide_w) {
-    reinterpret_cast<float*>(call.dw)[at] = dw;
-  } else {
-    call.dw[at] = from_float<Element>(dw);
-  }
-}
+DEVICE float read_w(const Call& call, i64 at) { return call.wide_w ? call.w32()[at] : to_float(call.w[at]); }

@@ -59,8 +59,7 @@ struct Inputs {
   DEVICE static void announce_replay(const Call& call, const Tokens& tokens, int first_key) {
     announce<PADDED>(static_cast<const float*>(call.u), tokens), announce<PADDED>(call.v, tokens);
     announce<OWNED>(call.k, tokens, first_key), announce<OWNED>(call.b, tokens, first_key);
-    is_wide(call) ? announce<OWNED>(reinterpret_cast<const float*>(call.w), tokens, first_key)
-                  : announce<OWNED>(call.w, tokens, first_key);
+    is_wide(call) ? announce<OWNED>(call.w32(), tokens, first_key) : announce<OWNED>(call.w, tokens, first_key);
   }
 
   DEVICE void deposit(const Call& call, Stage& chunk, bool replays) const {
@@ -200,8 +199,7 @@ DEVICE void finish(const Call& call, const Tokens& tokens, Stage& chunk, int fir
     UNROLL
     for (int t = 0; t < CHUNK; t++) key.dd[t] *= chunk.slope[t][column];
     write(call.dr + channel, tokens, key.dr), write(call.da + channel, tokens, key.da);
-    is_wide(call) ? write(reinterpret_cast<float*>(call.dw) + channel, tokens, key.dd)
-                  : write(call.dw + channel, tokens, key.dd);
+    is_wide(call) ? write(call.dw32() + channel, tokens, key.dd) : write(call.dw + channel, tokens, key.dd);
   } else {
     load();
     key.step_gradient(products);

@@ -23,7 +23,7 @@ DEVICE void announce_token(const Call& call, i64 first) {
   if (thread_index() >= 32) return;
   i64 at = first + thread_index() * N / 32;
   prefetch(call.r + at), prefetch(call.k + at), prefetch(call.v + at), prefetch(call.a + at), prefetch(call.b + at);
-  is_wide(call) ? prefetch(reinterpret_cast<const float*>(call.w) + at) : prefetch(call.w + at);
+  is_wide(call) ? prefetch(call.w32() + at) : prefetch(call.w + at);
 }
 
 KERNEL(THREADS, RESIDENT_BLOCKS) scan_step(const Call call) {
@@ -37,8 +37,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) scan_step(const Call call) {
   S.load_rows(piece.sequence_start(call, false), top);
 
   bool live = piece.chunk<1>(call, 0).live(0);
-  Share w =
-      is_wide(call) ? read_share(reinterpret_cast<const float*>(call.w) + at, live) : read_share(call.w + at, live);
+  Share w = is_wide(call) ? read_share(call.w32() + at, live) : read_share(call.w + at, live);
   TokenShares token = {read_share(call.r + at, live),
                        {},
                        read_share(call.k + at, live),

@@ -61,7 +61,7 @@ struct IncomingDecay {
   template <bool WHOLE>
   DEVICE void fetch(const Call& call, const Tokens& tokens, int first_channel = 0) {
     unmasked = tokens.unmasked;
-    if (is_wide(call)) return wide.template fetch<WHOLE>(reinterpret_cast<const float*>(call.w), tokens, first_channel);
+    if (is_wide(call)) return wide.template fetch<WHOLE>(call.w32(), tokens, first_channel);
     narrow.template fetch<WHOLE>(call.w, tokens, first_channel);
   }
 

@@ -152,7 +152,7 @@ struct Backward {
   }
 
   DEVICE void find_key_gradients(const Tokens& tokens, Slot& slot, Handover& from, int warp) const {
-    bool strong = slot.keys.strong;
+    bool strong = vote(slot.keys.strong);
     KeyGradients<N> gradients = {call, tokens, slot.keys, slot.w, warp, 16 * warp};
     MatrixGradientSums<BLOCKS> dM = {warp};
     UNROLL

@@ -5,7 +5,7 @@
 //   mild chunk      R = r P_t    A = a P_(t-1)    B = b / P_t      K = k / P_t
 //   strong chunk    R = r P_t    A = a P_(t-1)    B = b P / P_t    K = k P / P_t
 //
-// A chunk is mild when every d is at least 2^-5, as in any RWKV-7 model, so that 1 / P_t stays below 2^80. In a strong
+// A chunk is mild when every d is above 2^-5, as in any RWKV-7 model, so that 1 / P_t stays below 2^80. In a strong
 // chunk P / P_t is multiplied out and nothing is divided, which is slower but holds down to d = 0.
 #pragma once
 #include "decay.cuh"
@@ -14,17 +14,12 @@
 // The decays of 16 channels, [channel, token]. The tensor cores sum their logarithms, in f16: that is more precise than
 // a bf16 w, and keeps a d near 1 as well as float32 does.
 struct ChunkDecays {
-  Fragment log2_d;
+  Fragment log_d;
   Accumulator slope;  // d(ln d)/dw
 
-  // Whether this lane holds a logarithm beyond 5 in size, or NaN: the addition then carries into that half's top bit.
-  DEVICE bool strong() const {
-    constexpr u32 FIVE = 0x4500, BOTH = 0x10001;
-    u32 carries = 0;
-    UNROLL
-    for (int i = 0; i < 4; i++) carries |= (log2_d.x[i] & 0x7fff * BOTH) + (0x7fff - FIVE) * BOTH;
-    return carries & 0x8000 * BOTH;
-  }
+  // Whether this lane holds a d of 2^-5 or less, or NaN. The base is such that those are the logarithms of 2 or more in
+  // size, which one bit of an f16 tells.
+  DEVICE bool strong() const { return (log_d.x[0] | log_d.x[1] | log_d.x[2] | log_d.x[3]) & 0x40004000; }
 };
 
 // COUNT blocks of channels, from `first_block` of the tile on. A float32 w has no tile, and is read from global memory.
@@ -36,7 +31,7 @@ DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens
     UNROLL
     for (int i = 0; i < 8 * COUNT; i++) {
       int t = column_of(i % 8);
-      const float* token = reinterpret_cast<const float*>(call.w) + tokens.at(t, first_channel + row_of(0));
+      const float* token = call.w32() + tokens.at(t, first_channel + row_of(0));
       w[i] = tokens.live(t) ? token[i / 8 * 16 + (i & 2) * 4] : 0;
     }
   } else {
@@ -51,11 +46,11 @@ DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens
   UNROLL
   for (int j = 0; j < COUNT; j++) {
     out[j].slope = entrywise([&](int e) { return decays.slope[8 * j + e]; });
-    out[j].log2_d = pack<f16>(entrywise([&](int e) { return decays.log2_d[8 * j + e]; }));
+    out[j].log_d = pack<f16>(entrywise([&](int e) { return decays.log_d[8 * j + e]; }));
     UNROLL
     for (int i = 0; i < 4; i++) {
       int t = column_of(2 * i);
-      out[j].log2_d.x[i] &= (tokens.live(t) ? 0xffff : 0) | (tokens.live(t + 1) ? 0xffff0000 : 0);
+      out[j].log_d.x[i] &= (tokens.live(t) ? 0xffff : 0) | (tokens.live(t + 1) ? 0xffff0000 : 0);
     }
   }
 }
@@ -77,14 +72,17 @@ struct RunningProducts {
         inverse(entrywise([&](int e) { return fast_reciprocal(through.x[e]); })) {}
 };
 
+constexpr u32 F16_LOG_UNIT = 0x4100;
+static_assert(LOG_UNIT == 2.5f, "the same number");
+
 // [token, channel]
 DEVICE RunningProducts products_by_token(const ChunkDecays& decays) {
-  return {product_f16(triangle(F16_ONE, 0), decays.log2_d), product_f16(triangle(F16_ONE, 1), decays.log2_d)};
+  return {product_f16(triangle(F16_LOG_UNIT, 0), decays.log_d), product_f16(triangle(F16_LOG_UNIT, 1), decays.log_d)};
 }
 
 // [channel, token]
 DEVICE RunningProducts products_by_channel(const ChunkDecays& decays) {
-  return {product_f16(decays.log2_d, triangle(F16_ONE, 0)), product_f16(decays.log2_d, triangle(F16_ONE, 1))};
+  return {product_f16(decays.log_d, triangle(F16_LOG_UNIT, 0)), product_f16(decays.log_d, triangle(F16_LOG_UNIT, 1))};
 }
 
 DEVICE Fragment scaled(const Fragment& input, const Accumulator& factors) {

@@ -63,6 +63,7 @@ DEVICE KeyOperands load_operands(KeyTiles<WIDTH>& keys, int block) {
 
 // Σ_(s<t) along each row. Two bf16 terms keep enough bits for the cancellation that follows.
 DEVICE Accumulator sums_before(const Accumulator& m) {
+  constexpr u32 BF16_ONE = 0x3f80;
   Fragment high = pack(m);
   Accumulator sums = product(high, triangle(BF16_ONE, 1));
   add_product(sums, pack(m - unpack(high)), triangle(BF16_ONE, 1));
@@ -109,11 +110,13 @@ struct KeyGradients {
     UNROLL
     for (int i = 0; i < 8; i++) {
       int t = column_of(i);
-      if (t < tokens.count) write_dw(call, tokens.at(t, first_channel + row_of(i)), tokens.live(t) ? dw.x[i] : 0);
+      float* to = call.dw32() + tokens.at(t, first_channel + row_of(i));
+      if (t < tokens.count) *to = tokens.live(t) ? dw.x[i] : 0;
     }
   }
 
-  // A lane to a channel, from the inputs in global memory.
+  // A lane to a channel, from the inputs in global memory. The other 16 lanes go along, because a warp that may diverge
+  // here is compiled to slower code everywhere.
   DEVICE void finish_strong(MatrixGradients& dM) {
     int own = lane_index() % 16, channel = first_channel + own, column = channel % WIDTH;
     Accumulator overlaps = row_sums(diagonal(GS));
@@ -121,7 +124,6 @@ struct KeyGradients {
     sync_warp();
     store<bf16>(dR, dK, dA, dB);
     sync_warp();
-    if (lane_index() >= 16) return;
 
     KeyColumn<CHUNK, 1> key;
     float slope[CHUNK];
@@ -141,12 +143,18 @@ struct KeyGradients {
     };
     key.step_state(own < 8 ? upper : lower, products);
     key.step_gradient(products);
+    sync_warp();
     ROLLED
     for (int t = 0; t < tokens.count; t++) {
+      if (lane_index() >= 16) continue;
       auto put = [&](Tile<WIDTH>& tile, float x) { tile(t, column) = from_float<Element>(x).bits; };
       put(keys.r, key.dr[t]), put(keys.k, key.dk[t]), put(keys.a, key.da[t]), put(keys.b, key.db[t]);
       float dw = tokens.live(t) ? key.dd[t] * slope[t] : 0;
-      call.wide_w ? write_dw(call, tokens.at(t, channel), dw) : put(w, dw);
+      if (call.wide_w) {
+        call.dw32()[tokens.at(t, channel)] = dw;
+      } else {
+        put(w, dw);
+      }
     }
   }
 

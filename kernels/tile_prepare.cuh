@@ -14,23 +14,21 @@ struct Matrices {
 // Forward substitution in float32, a column to a lane. Repeated squaring in 16 bits fails when keys are alike.
 DEVICE void invert(Matrices& m) {
   int own = lane_index() % CHUNK;
-  float column[CHUNK];
+  Accumulator halves[2];
+  auto column = [&](int i) -> float& { return halves[i / 8].x[i % 8]; };
   sync_warp();
   UNROLL
   for (int i = 0; i < CHUNK; i++) {
-    column[i] = i == own;
+    column(i) = i == own;
+    Vector<float, 4> ab;
     UNROLL
-    for (int first = 0; first < i; first += 4) {
-      Vector<float, 4> ab = vector_at<4>(m.ab(i) + first);
-      UNROLL
-      for (int j = first; j < first + 4; j++) {
-        if (j < i) column[i] = fmaf(ab.x[j - first], column[j], column[i]);
-      }
+    for (int j = 0; j < CHUNK; j++) {
+      if (j < i && j % 4 == 0) ab = vector_at<4>(m.ab(i) + j);
+      if (j < i) column(i) = fmaf(ab.x[j % 4], column(j), column(i));
     }
   }
-  Fragment upper = pack(entrywise([&](int i) { return column[i]; }));
-  Fragment lower = pack(entrywise([&](int i) { return column[8 + i]; }));
-  *reinterpret_cast<Fragment*>(m.W_transposed.block().lane_run(true)) = select(lane_index() < CHUNK, upper, lower);
+  *reinterpret_cast<Fragment*>(m.W_transposed.block().lane_run(true)) =
+      select(lane_index() < CHUNK, pack(halves[0]), pack(halves[1]));
   sync_warp();
 }
 

@@ -112,14 +112,12 @@ DEVICE Accumulator product_f16(const Fragment& left, const Fragment& right) {
   return out;
 }
 
-// `one` wherever the column lies `gap` or more before the row, and zero elsewhere. A product with it sums over tokens.
-DEVICE Fragment triangle(u32 one, int gap) {
+// `bits` wherever the column lies `gap` or more before the row, and zero elsewhere. A product with it sums over tokens.
+DEVICE Fragment triangle(u32 bits, int gap) {
   int reach = row_of(0) - column_of(0) - gap;
-  u32 both = one << 16 | one, corner = reach > 0 ? both : reach == 0 ? one : 0;
+  u32 both = bits << 16 | bits, corner = reach > 0 ? both : reach == 0 ? bits : 0;
   return {{corner, both, 0, corner}};
 }
-
-constexpr u32 BF16_ONE = 0x3f80, F16_ONE = 0x3c00;
 
 DEVICE Fragment lower(const Fragment& m, bool strictly = false) { return m & triangle(0xffff, strictly); }
 

@@ -153,7 +153,7 @@ struct Piece {
 
   DEVICE void blank_key_gradients(const Call& call) const {
     blank(call, call.dr), blank(call, call.dk), blank(call, call.da), blank(call, call.db);
-    call.wide_w ? blank(call, reinterpret_cast<float*>(call.dw)) : blank(call, call.dw);
+    call.wide_w ? blank(call, call.dw32()) : blank(call, call.dw);
   }
 };
 
