@@ -49,6 +49,14 @@ def shape(text: str) -> Shape:
     return batch, tokens, heads, size
 
 
+def saved_results(path: str) -> dict:
+    try:
+        results = json.loads(Path(path).read_text())
+        return {key: results[key] for key in ("device", "sections", "wrong")}
+    except (OSError, ValueError, KeyError, TypeError) as fault:
+        raise argparse.ArgumentTypeError(f"{path} must be a file that --json wrote ({fault})") from None
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {', '.join(SECTIONS)} (default: all)")
@@ -58,18 +66,22 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--json", type=Path, help="save the results here")
     parser.add_argument("--plot", type=Path, help="draw the bfloat16 section here")
-    parser.add_argument("--load", type=Path, metavar="JSON", help="show saved results instead of measuring")
+    parser.add_argument("--load", type=saved_results, metavar="JSON", help="show saved results instead of measuring")
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"no section is named {unknown[0]!r}: choose from {', '.join(SECTIONS)}")
     args.sections = args.sections or list(SECTIONS)
-    if args.plot and "bfloat16" not in args.sections:
-        parser.error("--plot draws the bfloat16 section: name it too")
+    if args.plot and "bfloat16" not in (args.load["sections"] if args.load else args.sections):
+        parser.error("--plot draws the bfloat16 section, so that must be among those measured or loaded")
     for path in filter(None, (args.json, args.plot)):
         if not path.parent.is_dir():
             parser.error(f"cannot write {path}: there is no folder {path.parent}")
+        if path.is_dir():
+            parser.error(f"cannot write {path}: it is a folder")
+    functions = [name.rpartition(":")[2] for name in args.peer]
+    labels = functions if len(set(functions)) == len(functions) else args.peer
     try:
-        args.peers = {name.rpartition(":")[2]: pkgutil.resolve_name(name) for name in args.peer}
+        args.peers = {label: pkgutil.resolve_name(name) for label, name in zip(labels, args.peer)}
     except (ImportError, AttributeError, ValueError) as fault:
         parser.error(f"--peer: {fault}")
     for name, peer in args.peers.items():
@@ -106,7 +118,7 @@ def measure(args: argparse.Namespace) -> dict:
 def main() -> int:
     args = parse()
     if args.load:
-        results = json.loads(args.load.read_text())
+        results = args.load
         print(results["device"])
         for name, rows in results["sections"].items():
             report.table(name, rows)

@@ -175,6 +175,8 @@ def main() -> None:
         parser.error(f"{options.text} must be a file of more than {options.length} bytes")
     if not options.plot.parent.is_dir():
         parser.error(f"cannot write {options.plot}: there is no folder {options.plot.parent}")
+    if options.plot.is_dir() or options.plot.suffix[1:].lower() not in plt.gcf().canvas.get_supported_filetypes():
+        parser.error(f"--plot must name an image file, such as loss.png, but is {options.plot}")
     text = torch.frombuffer(bytearray(options.text.read_bytes()), dtype=torch.uint8).to(DEVICE)
 
     for kernel, style in zip(options.kernel, cycle(["-", "--", "-."])):

@@ -79,6 +79,31 @@ def test_peers_stand_beside_the_floor_in_the_table_and_the_plot(benchmark, tmp_p
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_peers_whose_functions_share_a_name_both_run(benchmark, monkeypatch):
+    monkeypatch.setitem(sys.modules, "other", SimpleNamespace(peer=peer))
+    _, results = benchmark("bfloat16", *SMALL, "--peer", f"{__name__}:peer", "--peer", "other:peer")
+    assert [row["kernel"] for row in results["sections"]["bfloat16"][1:-1]] == [f"{__name__}:peer", "other:peer"]
+
+
+def test_saved_results_load(benchmark, capsys, tmp_path):
+    benchmark("float32", *SMALL)
+    measured = capsys.readouterr().out
+    assert benchmark("--load", str(tmp_path / "results.json"))[0] == 0
+    assert measured.startswith(loaded := capsys.readouterr().out) and "floor" in loaded
+    with pytest.raises(SystemExit):
+        benchmark("--load", str(tmp_path / "results.json"), "--plot", str(tmp_path / "speed.png"))
+    assert "--plot draws the bfloat16 section" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("content", [None, b"", b"\x96", b"{}", b"[]"], ids=repr)
+def test_other_files_do_not_load(benchmark, capsys, tmp_path, content):
+    if content is not None:
+        (tmp_path / "other").write_bytes(content)
+    with pytest.raises(SystemExit):
+        benchmark("--load", str(tmp_path / "other"))
+    assert "must be a file that --json wrote" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("section", ["sequences", "decay", "length", "advance", "torch", "jax"])
 def test_a_section_checks_every_row(benchmark, monkeypatch, section):
     if section == "jax":

@@ -70,6 +70,8 @@ def test_sampling_with_advance_gives_the_logits_of_training(train):
         ([__file__, "--length", "1000000"], "more than 1000000 bytes"),
         ([__file__, "--steps", "0"], "at least 1"),
         ([__file__, "--plot", "missing/loss.png"], "no folder missing"),
+        ([__file__, "--plot", "loss.txt"], "must name an image file"),
+        ([__file__, "--plot", "."], "must name an image file"),
     ],
 )
 def test_train_refuses_bad_arguments_before_training(train, monkeypatch, capsys, arguments, message):
