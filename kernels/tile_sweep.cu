@@ -53,8 +53,8 @@ struct Sweep {
   DEVICE void drain(Slot& slot, const Tokens& tokens) const {
     slot.values.drain((ADJOINT ? call.dv : call.y) + first_row, tokens);
 #if KEEPS_SOLVED
-    if (auto* array = static_cast<bf16*>(ADJOINT ? call.x : call.u))
-      slot.after_w.solved.drain(array + first_row, tokens);
+    auto* array = static_cast<bf16*>(ADJOINT ? call.x : call.u);
+    if (array) slot.after_w.solved.drain(array + first_row, tokens);
     sync_warp();
 #endif
   }

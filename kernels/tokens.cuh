@@ -121,8 +121,7 @@ struct Piece {
     if (!call.batons) return split() ? segment(call) : sequence_start(call, adjoint);
     int leg = adjoint ? parts - 1 - part : part;
     if (leg == 0) return sequence_start(call, adjoint);
-    while (poll(arrivals(call)) < leg * warps) {
-    }
+    while (poll(arrivals(call)) < leg * warps) continue;
     fence();
     sync_warp();
     return baton(call);
@@ -157,8 +156,7 @@ struct Piece {
   }
 };
 
-// Blocks are numbered by job, then head, then slice. A relay's jobs are all first legs, then all second legs, and so
-// on.
+// Blocks are numbered by job, then head, then slice. A relay's jobs go leg by leg.
 DEVICE Piece locate(const Call& call, int slices, bool adjoint) {
   Piece piece;
   piece.slice = u32(block_index()) % slices;
