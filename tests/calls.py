@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 from host import cases
+from host.operations import TOKENS
 
 import wkv7cupy
 
-TOKENS = "rwkvab"
 ROOT = Path(__file__).parent.parent
 
 

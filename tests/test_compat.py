@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch_cases import (
     BOUNDS,
-    DEVICES,
     assert_close,
     assert_equal,
     cotangents,
@@ -17,6 +16,7 @@ from torch_cases import (
     expected,
     make_inputs,
     make_tokens,
+    on_each_device,
     random,
 )
 
@@ -25,7 +25,6 @@ from wkv7cupy import compat
 from wkv7cupy.compat import RWKV7_CLAMPW_CUDA, RWKV7_OP, RUN_CUDA_RWKV7g
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
-on_each_device = pytest.mark.parametrize("device", DEVICES)
 BOUND, FLOAT32_BOUND = BOUNDS[torch.bfloat16], BOUNDS[torch.float32]
 PACKED = (1, 70, 2, 64)
 

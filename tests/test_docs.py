@@ -11,11 +11,10 @@ import re
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
+from calls import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(?: *<!-- (?P<mark>[^\n]*) -->\n+)? *```(?:python|py)\n(?P<code>.*?)^ *```$", re.M | re.S)
 GPU_MARK = "needs a GPU"

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from calls import ROOT
 
-ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 TINY = ["--batch", "2", "--length", "40", "--heads", "1", "--layers", "1"]
 

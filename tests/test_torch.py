@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch_cases import (
     BOUNDS,
-    DEVICES,
     SHAPE,
     assert_close,
     assert_equal,
@@ -21,6 +20,7 @@ from torch_cases import (
     leaves,
     make_inputs,
     make_tokens,
+    on_each_device,
     random,
 )
 
@@ -31,7 +31,6 @@ from wkv7cupy._arrays import torch_operators as operators
 
 wkv7 = partial(wkv7cupy.wkv7, decay="loglog")
 advance = partial(wkv7cupy.advance, decay="loglog")
-on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
 class Recorder(TorchDispatchMode):

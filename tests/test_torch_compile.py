@@ -9,14 +9,12 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_cases import DEVICES, assert_equal, differentiate, make_inputs, make_tokens, random
+from torch_cases import assert_equal, differentiate, make_inputs, make_tokens, on_each_device, random
 
 import wkv7cupy
 from wkv7cupy._arrays import torch_operators as operators
 from wkv7cupy._arrays.torch_tensors import TENSORS
 from wkv7cupy._problem import Problem
-
-on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
 @pytest.fixture(autouse=True)

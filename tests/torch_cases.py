@@ -5,9 +5,10 @@ import torch
 
 import wkv7cupy
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHAPE = (2, 70, 2, 64)  # past one checkpoint, and at the head size that import compiles
 BOUNDS = {torch.float64: 1e-12, torch.float32: 2e-5, torch.bfloat16: 8e-3, torch.float16: 8e-3}
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def random(shape, device="cpu", dtype=torch.float32, seed=0):

@@ -75,7 +75,7 @@ def check(
 
 
 @functools.lru_cache(maxsize=4096)
-def _remembered(operation: str, tokens: tuple[Description, ...], *others: Any) -> Problem:
+def _check_concrete(operation: str, tokens: tuple[Description, ...], *others: Any) -> Problem:
     problem = check(operation, tokens, *others)
     # Not part of `check`, where it would put an upper bound on a tracer's symbolic lengths.
     counts = {"T": problem.length, "sequences × H": problem.sequences * problem.heads, "every": problem.every}
@@ -88,7 +88,7 @@ def _remembered(operation: str, tokens: tuple[Description, ...], *others: Any) -
 def cached_check(*arguments: Any) -> Problem:
     """`check` for concrete shapes, at the cost of a look-up."""
     try:
-        return _remembered(*arguments)
+        return _check_concrete(*arguments)
     except TypeError:
         pass  # Perhaps an option that cannot be hashed, which `check` will name.
     return check(*arguments)

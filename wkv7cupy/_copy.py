@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from ._source import Program
 
@@ -24,15 +24,15 @@ _PARAMETERS = struct.Struct(f"<2Q3q{_AXES}q{_AXES}q2i")
 class Copy(NamedTuple):
     """Fills a contiguous `target` of `shape` from a strided `source`. It is launched as a plan's launches are."""
 
-    shape: Sequence[int]
-    strides: Sequence[int]  # the source's, in bytes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # the source's, in bytes
     source_dtype: str
     target_dtype: str
     terms: int = 1  # each result is the sum of so many elements,
     term_stride: int = 0  # so many bytes apart
 
     @property
-    def program(self) -> Any:
+    def program(self) -> Program:
         return PROGRAM
 
     @property

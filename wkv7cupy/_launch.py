@@ -20,7 +20,8 @@ from . import _runtime
 from ._problem import Device
 
 if TYPE_CHECKING:
-    from ._plan import Launch
+    from ._call import Launch
+    from ._copy import Copy
     from ._source import Program
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -44,7 +45,7 @@ def is_capturing(device: int, stream: int) -> bool:
         return _runtime.cupy().cuda.runtime.streamIsCapturing(stream)
 
 
-def enqueue(launches: Sequence[Launch], arguments: Mapping[str, int], device: int, stream: int) -> None:
+def enqueue(launches: Sequence[Launch | Copy], arguments: Mapping[str, int], device: int, stream: int) -> None:
     """Launch in order, first compiling whatever has not been."""
     driver = _runtime.cupy().cuda.driver
     if driver.ctxGetCurrent() != _context(device):

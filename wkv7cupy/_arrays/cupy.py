@@ -59,7 +59,7 @@ class CuPy(EagerKind):
     def stream(self, device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr
 
-    def _copy(self, x: Array, copy: Any) -> Array:
+    def _copy(self, x: Array, copy: _copy.Copy) -> Array:
         device, result = x.data.device_id, self.empty(copy.shape, copy.target_dtype, x)
         if result.size:
             _launch.enqueue([copy], {"source": x.data.ptr, "target": result.data.ptr}, device, self.stream(device))
