@@ -92,16 +92,17 @@ struct Backward {
     return S;
   }
 
-  // `strong` has a bit for each chunk.
-  DEVICE Replay replay(StateRows S, int round, int warp, u32 strong) const {
+  // A MILD window has no strong chunk. It is unrolled with no branch inside, so that its loads overlap its products.
+  template <bool MILD>
+  DEVICE Replay replay(StateRows S, int round, int warp) const {
     Replay kept;
-    UNROLL
+    UNROLL_BY(MILD ? WINDOW : 1)
     for (int i = 0; i < WINDOW; i++) {
       Slot& slot = memory.windows[round][i];
       Fragment V = slot.v[warp].transposed().load();
       Step step = read_state<false>(S, V, slot.keys, slot.matrices);
       kept.S[i] = step.snapshot, kept.U[i] = step.solved;
-      if (i < WINDOW - 1) update_state(S, V, step.solved, slot.keys, strong >> i & 1);
+      if (i < WINDOW - 1) update_state(S, V, step.solved, slot.keys, !MILD && slot.keys.strong);
     }
     return kept;
   }
@@ -112,10 +113,11 @@ struct Backward {
   }
 
   // Returns the next round's checkpoint, which it asks for as soon as there are registers to spare.
-  DEVICE Snapshot take_back(StateRows& dS, const StateRows& S, int round, int warp, u32 strong) const {
-    Replay kept = replay(S, round, warp, strong);
+  template <bool MILD>
+  DEVICE Snapshot take_back(StateRows& dS, const StateRows& S, int round, int warp) const {
+    Replay kept = replay<MILD>(S, round, warp);
     Snapshot next;
-    UNROLL
+    UNROLL_BY(MILD ? WINDOW : 1)
     for (int i = WINDOW - 1; i >= 0; i--) {
       int visit = round * WINDOW + WINDOW - 1 - i;
       Slot& slot = memory.windows[round][i];
@@ -124,7 +126,8 @@ struct Backward {
       hand_over(to.S[warp], kept.S[i]);
       to.u[warp].transposed().store(kept.U[i]);
       if (i == 1) next = recall(round + 1, warp);
-      Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices, strong >> i & 1);
+      Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices,
+                                     !MILD && slot.keys.strong);
       hand_over(to.G[warp], step.snapshot);
       to.x[warp].transposed().store(step.solved);
       slot.dv[warp].transposed().store(pack<Element>(step.output));
@@ -143,9 +146,8 @@ struct Backward {
       for (int j = 0; j < BLOCKS; j++) S.block[j] = unpack(checkpoint.block[j]);
       if (!has_checkpoint(round)) S.load(piece.sequence_start(call, false), 16 * warp);
       memory.windows.filled.await(round);
-      // With no branch inside a window, its loads overlap its products.
-      u32 strong = vote(memory.windows[round][lane_index() % WINDOW].keys.strong);
-      checkpoint = strong ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
+      bool strong = vote(memory.windows[round][lane_index() % WINDOW].keys.strong);
+      checkpoint = strong ? take_back<false>(dS, S, round, warp) : take_back<true>(dS, S, round, warp);
     }
     dS.store(piece.end(call, true), 16 * warp);
     piece.pass_baton(call);

@@ -49,7 +49,7 @@ def check(kernel: Kernel, x: Inputs) -> Row:
     return {
         "infer GiB": (inference.peak - size) / GIB,
         "kept GiB": kept / GIB,
-        "peak GiB": (training.peak - 7 * size) / GIB,
+        "peak GiB": (training.peak - size - sum(token.nbytes for token in x.tokens)) / GIB,
         "error": x.error(y, y_training, grads),
     }
 
@@ -141,6 +141,7 @@ def sequences(_: Bench) -> Iterator[Row]:
 
 def decay(_: Bench) -> Iterator[Row]:
     cases = {f'decay="{form}"': replace(HEADLINE, decay=form) for form in ("logit", "log")}
+    cases["float32 w"] = replace(HEADLINE, wide_w=True)
     for one_in in (200_000, 100):
         cases[f"about one decay in {one_in:,} is 1e-30"] = replace(HEADLINE, strong=1 / one_in)
     return against(HEADLINE, cases)

@@ -29,6 +29,7 @@ class Case:
     masked: float = 0.0  # the share of tokens that are masked
     strong: float = 0.0  # the share of decays that are 1e-30 rather than above 0.5
     reverse: bool = False
+    wide_w: bool = False  # float32 beside 16-bit inputs
 
     @property
     def tensor_bytes(self) -> int:
@@ -68,6 +69,8 @@ class Inputs:
         *self.tokens, self.dy = (
             repeat(x, case.shape) for x in sample(case.shape[3], case.dtype, case.decay, case.strong)
         )
+        if case.wide_w:
+            self.tokens[1] = repeat(sample(case.shape[3], "float32", case.decay, case.strong)[1], case.shape)
         self.options: dict[str, Any] = {"decay": case.decay}
         if case.reverse:
             self.options["reverse"] = True
