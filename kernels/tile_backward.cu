@@ -92,17 +92,16 @@ struct Backward {
     return S;
   }
 
-  // A MILD window has no strong chunk. It is unrolled with no branch inside, so that its loads overlap its products.
-  template <bool MILD>
-  DEVICE Replay replay(StateRows S, int round, int warp) const {
+  // `strong` has a bit for each chunk.
+  DEVICE Replay replay(StateRows S, int round, int warp, u32 strong) const {
     Replay kept;
-    UNROLL_BY(MILD ? WINDOW : 1)
+    UNROLL
     for (int i = 0; i < WINDOW; i++) {
       Slot& slot = memory.windows[round][i];
       Fragment V = slot.v[warp].transposed().load();
       Step step = read_state<false>(S, V, slot.keys, slot.matrices);
       kept.S[i] = step.snapshot, kept.U[i] = step.solved;
-      if (i < WINDOW - 1) update_state(S, V, step.solved, slot.keys, !MILD && slot.keys.strong);
+      if (i < WINDOW - 1) update_state(S, V, step.solved, slot.keys, strong >> i & 1);
     }
     return kept;
   }
@@ -113,11 +112,10 @@ struct Backward {
   }
 
   // Returns the next round's checkpoint, which it asks for as soon as there are registers to spare.
-  template <bool MILD>
-  DEVICE Snapshot take_back(StateRows& dS, const StateRows& S, int round, int warp) const {
-    Replay kept = replay<MILD>(S, round, warp);
+  DEVICE Snapshot take_back(StateRows& dS, const StateRows& S, int round, int warp, u32 strong) const {
+    Replay kept = replay(S, round, warp, strong);
     Snapshot next;
-    UNROLL_BY(MILD ? WINDOW : 1)
+    UNROLL
     for (int i = WINDOW - 1; i >= 0; i--) {
       int visit = round * WINDOW + WINDOW - 1 - i;
       Slot& slot = memory.windows[round][i];
@@ -126,8 +124,7 @@ struct Backward {
       hand_over(to.S[warp], kept.S[i]);
       to.u[warp].transposed().store(kept.U[i]);
       if (i == 1) next = recall(round + 1, warp);
-      Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices,
-                                     !MILD && slot.keys.strong);
+      Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices, strong >> i & 1);
       hand_over(to.G[warp], step.snapshot);
       to.x[warp].transposed().store(step.solved);
       slot.dv[warp].transposed().store(pack<Element>(step.output));
@@ -146,8 +143,9 @@ struct Backward {
       for (int j = 0; j < BLOCKS; j++) S.block[j] = unpack(checkpoint.block[j]);
       if (!has_checkpoint(round)) S.load(piece.sequence_start(call, false), 16 * warp);
       memory.windows.filled.await(round);
-      bool strong = vote(memory.windows[round][lane_index() % WINDOW].keys.strong);
-      checkpoint = strong ? take_back<false>(dS, S, round, warp) : take_back<true>(dS, S, round, warp);
+      // With no branch inside a window, its loads overlap its products.
+      u32 strong = vote(memory.windows[round][lane_index() % WINDOW].keys.strong);
+      checkpoint = strong ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
     }
     dS.store(piece.end(call, true), 16 * warp);
     piece.pass_baton(call);

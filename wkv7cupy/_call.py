@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
-from itertools import repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 from ._source import Program
@@ -42,6 +41,8 @@ class Place(NamedTuple):
 
 
 _LAYOUT = struct.Struct(f"{len(_FIELDS)}q{len(Constants._fields)}i0q")
+_UNUSED = dict.fromkeys(_FIELDS, 0)
+_IN_ORDER = itemgetter(*_FIELDS)
 
 
 class Launch(NamedTuple):
@@ -50,9 +51,9 @@ class Launch(NamedTuple):
     constants: Constants
     places: tuple[Place, ...]
 
-    def parameters(self, arguments: Mapping[str, int]) -> bytes:
-        fields = dict(arguments)
+    def parameters(self, arguments: dict[str, int]) -> bytes:
+        fields = _UNUSED | arguments
         for field, buffer, offset in self.places:
             if base := arguments.get(buffer):
                 fields[field] = base + offset
-        return _LAYOUT.pack(*map(fields.get, _FIELDS, repeat(0)), *self.constants)
+        return _LAYOUT.pack(*_IN_ORDER(fields), *self.constants)

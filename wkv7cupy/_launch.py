@@ -11,7 +11,7 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -45,7 +45,7 @@ def is_capturing(device: int, stream: int) -> bool:
         return _runtime.cupy().cuda.runtime.streamIsCapturing(stream)
 
 
-def enqueue(launches: Sequence[Launch | Copy], arguments: Mapping[str, int], device: int, stream: int) -> None:
+def enqueue(launches: Sequence[Launch | Copy], arguments: dict[str, int], device: int, stream: int) -> None:
     """Launch in order, first compiling whatever has not been."""
     driver = _runtime.cupy().cuda.driver
     if driver.ctxGetCurrent() != _context(device):

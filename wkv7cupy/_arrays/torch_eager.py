@@ -49,9 +49,10 @@ _records: dict[tuple, _Record] = {}
 
 def run(operation: Callable[..., object], arrays: Sequence[Any], options: tuple) -> dict[str, Tensor]:
     """Return by name the results of `operation(kind, *arrays, *options)`. `arrays` opens with the six token arrays."""
-    layout = operation, options, *[x if x is None else (x.shape, x.stride(), x.dtype, x.get_device()) for x in arrays]
+    layout = [x if x is None else (x.shape, x.is_contiguous() or x.stride(), x.dtype, x.get_device()) for x in arrays]
+    key = operation, options, *layout
     try:
-        record = _records.get(layout)
+        record = _records.get(key)
     except TypeError:
         record = None  # an option that cannot be hashed, which validation will name
     if record is not None and not (record.has_indices and os.environ.get("WKV7CUPY_CHECK") == "1"):
@@ -72,7 +73,7 @@ def run(operation: Callable[..., object], arrays: Sequence[Any], options: tuple)
     if recorder.record is not None:
         if len(_records) >= _MOST_RECORDS:
             _records.clear()
-        _records[layout] = recorder.record
+        _records[key] = recorder.record
     return recorder.out
 
 
