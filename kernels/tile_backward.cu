@@ -145,7 +145,7 @@ struct Backward {
       memory.windows.filled.await(round);
       // With no branch inside a window, its loads overlap its products.
       u32 strong = vote(memory.windows[round][lane_index() % WINDOW].keys.strong);
-      checkpoint = strong ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
+      checkpoint = strong == 0 ? take_back(dS, S, round, warp, 0) : take_back(dS, S, round, warp, strong);
     }
     dS.store(piece.end(call, true), 16 * warp);
     piece.pass_baton(call);
@@ -165,8 +165,8 @@ struct Backward {
     dM.store(from.dM);
     ChunkDecays decays = read_decays(call, tokens, slot.w, warp, 16 * warp);
     sync_group<BLOCKS>();
-    if (strong) return gradients.finish_strong(from.dM);
-    gradients.finish_mild(operands, decays, from.dM);
+    if (!strong) return gradients.finish_mild(operands, decays, from.dM);
+    gradients.finish_strong(from.dM);
   }
 
   DEVICE void finish_keys(int warp) const {
@@ -189,6 +189,6 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_backward(const Call call) {
   backward.memory.windows.open(), backward.memory.handovers.open();
   int warp = warp_index();
   if (warp < WINDOW) return backward.supply(warp);
-  if (warp < WINDOW + BLOCKS) return backward.carry_values(warp - WINDOW);
-  backward.finish_keys(warp - WINDOW - BLOCKS);
+  if (warp >= WINDOW + BLOCKS) return backward.finish_keys(warp - WINDOW - BLOCKS);
+  backward.carry_values(warp - WINDOW);
 }
