@@ -188,7 +188,8 @@ def main() -> None:
         result = f"{kernel}: {fmean(last):.4f} bits per byte"
         print(f"{result} over the last {len(last)} steps\n{sample(model, text[:32], 200)}\n")
         plt.plot(running_mean(losses, 10), style, label=result)
-    plt.gca().set(xlabel="step", ylabel="training loss, bits per byte", yscale="log", title=options.text.name)
+    plt.gca().set(xlabel="step", ylabel="training loss, bits per byte", yscale="log")
+    plt.title(options.text.name, parse_math=False)
     plt.gca().yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}")
     plt.legend()
     plt.savefig(options.plot, dpi=120, bbox_inches="tight")

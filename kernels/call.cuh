@@ -40,6 +40,7 @@ struct Call {
   Job* schedule;      // [jobs]
   float* batons;      // [sequences, H, N, N]: in a relay, the state that one leg leaves for the next
   int* arrivals;      // [sequences, H]: how many warps have finished their legs
+  int* tickets;       // how many of a relay's blocks have started
 
   i64 state_stride, pool_size, offsets_wide, slots_wide;
   int length, heads, sequences;

@@ -13,7 +13,7 @@ struct Shared {
 };
 
 KERNEL(THREADS, 1) chain(const Call call) {
-  Piece piece = locate(call, (call.summary ? 2 * N : N) / ROWS, ADJOINT);
+  Piece piece = locate(call, block_index(), (call.summary ? 2 * N : N) / ROWS, ADJOINT);
   if (!piece.runs(call) || !piece.split() || !piece.opens()) return;
   Shared& memory = shared<Shared>();
   int top = piece.slice * ROWS, column = thread_index() % N;

@@ -276,7 +276,7 @@ DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& ring) {
 }
 
 KERNEL(THREADS, RESIDENT_BLOCKS) scan_keys(const Call call) {
-  Piece piece = locate(call, SLICES, true);
+  Piece piece = locate(call, claim_work(call), SLICES, true);
   if (!piece.runs(call)) return piece.blank_key_gradients(call);
   Shared& ring = shared<Shared>();
   ring.open();

@@ -27,7 +27,7 @@ DEVICE void announce_token(const Call& call, i64 first) {
 }
 
 KERNEL(THREADS, RESIDENT_BLOCKS) scan_step(const Call call) {
-  Piece piece = locate(call, SLICES, false);
+  Piece piece = locate(call, block_index(), SLICES, false);
   if (!piece.stepped(call)) return;
   i64 at = piece.origin(call);
   announce_token(call, at);

@@ -160,7 +160,8 @@ struct Sweep {
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) scan_sweep(const Call call) {
-  Piece piece = call.summary ? locate(call, 2 * SLICES, ADJOINT) : locate(call, SLICES, ADJOINT);
+  u32 work = claim_work(call);
+  Piece piece = call.summary ? locate(call, work, 2 * SLICES, ADJOINT) : locate(call, work, SLICES, ADJOINT);
   if (piece.stepped(call)) return;
   if (!piece.runs(call)) return piece.blank(call, ADJOINT ? call.dv : call.y);
   Sweep sweep = {call,

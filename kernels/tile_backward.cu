@@ -183,7 +183,7 @@ struct Backward {
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) tile_backward(const Call call) {
-  Piece piece = locate(call, 1, true);
+  Piece piece = locate(call, claim_work(call), 1, true);
   if (!piece.runs(call)) return piece.blank(call, call.dv), piece.blank_key_gradients(call);
   Backward backward = {call, piece, shared<Shared>(), ceil_div(piece.length, CHECKPOINT_TOKENS)};
   backward.memory.windows.open(), backward.memory.handovers.open();

@@ -152,7 +152,7 @@ struct Keys {
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
-  Piece piece = locate(call, N / KEYS, true);
+  Piece piece = locate(call, claim_work(call), N / KEYS, true);
   if (!piece.runs(call)) return piece.blank_key_gradients(call);
   Shared& memory = shared<Shared>();
   int warp = warp_index();

@@ -125,7 +125,7 @@ struct Sweep {
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) tile_sweep(const Call call) {
-  Piece piece = locate(call, SLICES, ADJOINT);
+  Piece piece = locate(call, claim_work(call), SLICES, ADJOINT);
   if (piece.stepped(call)) return;
   if (!piece.runs(call)) return SUMMARY ? void() : piece.blank(call, ADJOINT ? call.dv : call.y);
   // No segment starts from where the last one ends.

@@ -116,7 +116,8 @@ struct Piece {
 
   DEVICE int* arrivals(const Call& call) const { return call.arrivals + i64(sequence) * call.heads + head; }
 
-  // Where this piece starts. In a relay it waits for the `warps` of each earlier leg, whose blocks were started first.
+  // Where this piece starts. In a relay it waits for the `warps` of each earlier leg, whose blocks hold earlier
+  // tickets.
   DEVICE const float* start(const Call& call, bool adjoint, int warps) const {
     if (!call.batons) return split() ? segment(call) : sequence_start(call, adjoint);
     int leg = adjoint ? parts - 1 - part : part;
@@ -134,9 +135,10 @@ struct Piece {
   // For each warp that carries part of the state, once it has stored that.
   DEVICE void pass_baton(const Call& call) const {
     if (!call.batons) return;
-    fence();
     sync_warp();
-    if (lane_index() == 0) atomic_add(arrivals(call), 1);
+    if (lane_index() != 0) return;
+    fence();
+    atomic_add(arrivals(call), 1);
   }
 
   // The result of a piece that does not run: zero, or NaN if its slot lies past the pool.
@@ -156,12 +158,24 @@ struct Piece {
   }
 };
 
-// Blocks are numbered by job, then head, then slice. A relay's jobs go leg by leg.
-DEVICE Piece locate(const Call& call, int slices, bool adjoint) {
+// The number of this block's work. A relay's blocks wait for those with lower numbers, and a GPU may start blocks in
+// any order, so there each draws a ticket. The whole block must ask, before it uses shared memory.
+DEVICE u32 claim_work(const Call& call) {
+  if (!call.tickets) return block_index();
+  int& drawn = *static_cast<int*>(shared_memory());
+  if (thread_index() == 0) drawn = atomic_add(call.tickets, 1);
+  sync_block();
+  int ticket = uniform(drawn);
+  sync_block();
+  return ticket;
+}
+
+// Work is numbered by job, then head, then slice. A relay's jobs go leg by leg.
+DEVICE Piece locate(const Call& call, u32 work, int slices, bool adjoint) {
   Piece piece;
-  piece.slice = u32(block_index()) % slices;
-  piece.head = u32(block_index()) / slices % call.heads;
-  piece.job = u32(block_index()) / slices / call.heads;
+  piece.slice = work % slices;
+  piece.head = work / slices % call.heads;
+  piece.job = work / slices / call.heads;
   Job job = {piece.job, 0};
   if (call.schedule) {
     job = call.schedule[piece.job];

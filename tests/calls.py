@@ -1,5 +1,6 @@
 """What the tests of the front ends share: small inputs, and a public call's results under the reference's names."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -19,6 +20,21 @@ class Foreign:
 
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class Exporter:
+    """Exports a pool as a copy unless told not to, as DLPack 1.0 allows, and with its flags: 1 read-only, 2 copied."""
+
+    def __init__(self, array, copy, flags):
+        self.array, self.copy, self.flags = array, copy, flags
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, *, copy=None, **options):
+        capsule = (self.array if copy is False else self.copy).__dlpack__(**options | {"max_version": (1, 0)})
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
+        managed = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+        ctypes.c_uint64.from_address(managed + 24).value |= self.flags
+        return capsule
 
 
 def each(function, arrays):

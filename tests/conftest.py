@@ -8,6 +8,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--random-cases", type=int, default=120, help="how many calls the random test makes on a GPU")
+    parser.addoption("--random-seed", type=int, default=0, help="the seed of the first")
+
+
 def pytest_xdist_auto_num_workers(config):
     """The whole suite takes several processes. Tests that are named run in this one, where they can be debugged."""
     return 0 if config.args_source == pytest.Config.ArgsSource.ARGS else min(os.cpu_count(), 4)

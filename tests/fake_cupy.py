@@ -18,7 +18,7 @@ from host import build
 from host.emulator import Emulator
 from host.memory import Memory
 
-from wkv7cupy import _arrays, _launch, _precompile, _runtime
+from wkv7cupy import _arrays, _graphs, _launch, _precompile, _runtime
 from wkv7cupy._problem import Device
 from wkv7cupy._source import Program
 
@@ -47,6 +47,7 @@ class Machine:
         self.functions = []
         self.memory = Memory()
         self.streams = {}
+        self.exported = {}  # the array behind each DLPack capsule
         self.thread = Thread()
         self.lock = threading.RLock()
 
@@ -87,7 +88,7 @@ class Stream:
 
     def __init__(self, non_blocking=False, ptr=None):
         self.ptr, self.device_id = id(self) if ptr is None else ptr, get_device()
-        self.waiting, self.captured = [], None
+        self.waiting, self.captured, self.kept = [], None, []
         machine.streams[self.ptr] = self
 
     def __enter__(self):
@@ -190,11 +191,13 @@ class ndarray:
     def __dlpack_device__(self):
         return CUDA, self.data.device_id
 
-    def __dlpack__(self, *, stream, **_):
+    def __dlpack__(self, *, stream, **options):
         producer, consumer = get_current_stream(self.data.device_id), machine.streams[0 if stream == 1 else stream]
         if consumer is not producer:
             consumer.submit(producer.synchronize)
-        return self
+        capsule = self._host.view(f"u{self.itemsize}").__dlpack__(**options)
+        machine.exported[id(capsule)] = self
+        return capsule
 
 
 def asarray(values):
@@ -205,7 +208,7 @@ def asarray(values):
 
 def from_dlpack(x):
     with on_device(x.__dlpack_device__()[1]):
-        return x.__dlpack__(stream=get_current_stream().ptr or 1)
+        return machine.exported.pop(id(x.__dlpack__(stream=get_current_stream().ptr or 1)))
 
 
 class RawModule:
@@ -258,7 +261,7 @@ def make_module():
             ctxSetCurrent=lambda context: setattr(machine.thread, "context", context),
             launchKernel=launch_kernel,
         ),
-        nvrtc=space(getVersion=lambda: (13, 0)),
+        nvrtc=space(getVersion=lambda: (13, 0), getSupportedArchs=lambda: (75, 80, 86, 89, 90, 100, 120)),
         memory=space(OutOfMemoryError=OutOfMemoryError),
         Device=on_device,
         Stream=Stream,
@@ -282,6 +285,7 @@ def install(monkeypatch):
     module = make_module()
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.setattr(_launch, "_kernels", {})
+    monkeypatch.setattr(_graphs, "keep", lambda stream, arrays: machine.streams[stream].kept.extend(arrays))
     monkeypatch.setattr(_precompile, "failure_at_import", None)
     monkeypatch.setattr(_runtime, "_load_packaged_nvrtc", lambda major: None)
     forget_the_runtime()

@@ -228,3 +228,26 @@ def test_rwkv_block_refuses_before_it_writes(block):
     with pytest.raises(TypeError, match=r"_state is torch\.bfloat16"):
         block.forward(state.bfloat16(), w, r, k, v, a, b, y, *scratch(r))
     assert_equal([state, y], [before, torch.zeros_like(v)])
+
+
+DROP_INS = {
+    "chunk_rwkv7": lambda *x: compat.chunk_rwkv7(*x)[0],
+    "fused_mul_recurrent_rwkv7": lambda *x: compat.fused_mul_recurrent_rwkv7(*x)[0],
+    "attn_chunked_cuda": lambda *x: compat.attn_chunked_cuda(*x)[0],
+    "RUN_CUDA_RWKV7g": lambda *x: RUN_CUDA_RWKV7g(*flat(x)),
+    "RWKV7_CLAMPW_CUDA": lambda *x: RWKV7_CLAMPW_CUDA(*flat(x)),
+    "RWKV7_OP": lambda *x: RWKV7_OP(x[0].new_zeros(2, 64, 64, dtype=torch.float32), *(t[0] for t in flat(x))),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", DROP_INS)
+def test_autocast_changes_only_what_would_be_refused_without_it(device, name):
+    function, tokens = DROP_INS[name], make_tokens(device, shape=(1, 9, 2, 64))
+    under_autocast = torch.autocast(device, torch.bfloat16)(function)
+    for dtype in torch.float32, torch.float16:
+        given = [x.to(dtype) for x in tokens]
+        assert_equal([under_autocast(*given)], [function(*given)])
+    assert_equal([torch.compile(under_autocast, fullgraph=True, backend="aot_eager")(*tokens)], [function(*tokens)])
+    mixed = [x.bfloat16() for x in tokens[:4]] + tokens[4:]
+    assert_close([under_autocast(*mixed)], [function(*tokens)], 2 * BOUND)

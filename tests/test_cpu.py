@@ -147,3 +147,13 @@ def test_states_are_the_final_states_of_prefixes(every, state):
         assert (
             cases.error(history[:, n], reference.wkv7(*tokens(x), x.get("state"), decay="logit", mask=mask)[1]) < 1e-7
         )
+
+
+def test_a_dlpack_pool_and_bool_mask_need_nothing_of_numpys_own_dlpack(monkeypatch):
+    """Its older versions refuse bool, and view everything as read-only."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.delattr(np, "from_dlpack")
+    x = inputs(masked=True)
+    given = each(torch.tensor, x)
+    y = wkv7cupy.advance(*tokens(x), Foreign(given["state"]), mask=Foreign(given["mask"]), decay="logit")
+    assert_right({"y": y, "final": given["state"].numpy()}, x)

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from calls import TOKENS, Foreign, assert_right, each, fetch, tokens, train
+from calls import TOKENS, Exporter, Foreign, assert_right, each, fetch, tokens, train
 from host import cases
 
 import wkv7cupy
@@ -195,6 +197,55 @@ def test_a_captured_packed_advance_replays_with_new_slots_offsets_and_a_strong_d
             cases.assert_within(8e-3, {"y": y.get(), "final": after[served, layer]}, truths)
             before[served, layer] = after[served, layer]
             np.testing.assert_array_equal(after, before)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_dlpack_pool_is_updated_in_place_or_refused(cupy, on_gpu):
+    x = inputs()
+    place = cupy.asarray if on_gpu else np.copy
+    given, copy = each(place, x), place(x["state"])
+    for flags, message in [(1, "state is read-only"), (2, "state is exported as a copy")]:
+        with pytest.raises(ValueError, match=message):
+            wkv7cupy.advance(*tokens(given), Exporter(given["state"], copy, flags), decay="logit")
+    y = wkv7cupy.advance(*tokens(given), Exporter(given["state"], copy, 0), decay="logit")
+    assert_right(fetch({"y": y, "final": given["state"]}), x)
+
+
+def test_a_capture_keeps_every_array_that_it_allocated(fake, monkeypatch):
+    fake.machine.executes = False
+    given = each(fake.asarray, inputs((1, 2048, 1, 64), "bfloat16", state="shared"))
+    given["v"] = given["v"][:, ::-1]
+    made, make = [], fake.ndarray.__init__
+    monkeypatch.setattr(fake.ndarray, "__init__", lambda x, *details: made.append(weakref.ref(x)) or make(x, *details))
+    with side_stream(fake) as stream:
+        stream.begin_capture()
+        train(given)
+        stream.end_capture()
+    assert len(made) > 10
+    assert all(array() is not None for array in made)
+
+
+@pytest.mark.gpu
+def test_a_replay_leaves_later_arrays_alone_and_its_memory_goes_with_the_graph():
+    import cupy
+
+    given, pool = each(cupy.asarray, inputs((1, 8192, 2, 64), "bfloat16")), cupy.cuda.MemoryPool()
+    given["v"] = given["v"][:, ::-1]
+    with side_stream(cupy) as stream, cupy.cuda.using_allocator(pool.malloc):
+        wanted = wkv7cupy.wkv7(*tokens(given), decay="logit")[0].get()
+        stream.begin_capture()
+        y = wkv7cupy.wkv7(*tokens(given), decay="logit")[0]
+        graph = stream.end_capture()
+        others = [cupy.zeros(4096, np.uint8) for _ in range(2000)]
+        graph.launch(stream)
+        assert not any(array.get().any() for array in others)
+        assert y.get().tobytes() == wanted.tobytes()
+    del y, others, graph
+    deadline = time.monotonic() + 30
+    while pool.used_bytes() and time.monotonic() < deadline:
+        cupy.cuda.runtime.deviceSynchronize()
+        time.sleep(0.01)
+    assert pool.used_bytes() == 0
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens", "slots"])

@@ -48,6 +48,9 @@ REFUSALS = [
     ({"state": 0.0}, TypeError, "state is a float, but must be a NumPy array"),
     ({"mask": ones((1, 7), bool)}, ValueError, r"mask has shape \(1, 7\), but must be \[B, T\] = \(1, 8\)"),
     ({"mask": ones((1, 8), "complex64")}, TypeError, "mask has dtype complex64, but must be bool"),
+    ({"mask": np.float32([[0] * 7 + [-np.inf]])}, ValueError, "mask holds -inf.*additive"),
+    ({"mask": np.full((1, 8), -10000)}, ValueError, "mask holds -10000"),
+    ({"mask": np.full((1, 8), 0.5)}, ValueError, "mask holds 0.5"),
     ({"cu_seqlens": [1, 8]}, ValueError, "cu_seqlens starts at 1, but must start at 0"),
     ({"cu_seqlens": [0, 9]}, ValueError, "cu_seqlens ends at 9.*8 tokens"),
     ({"cu_seqlens": [0, 2**32 + 8]}, ValueError, "cu_seqlens ends at 4294967304"),
@@ -79,6 +82,17 @@ def test_bad_arguments(function, change, error, message):
 def test_decay_is_required(function):
     with pytest.raises(TypeError, match="decay"):
         function(**every_token(SHAPE), state=ones(STATE))
+
+
+@pytest.mark.parametrize("function", [wkv7cupy.wkv7, wkv7cupy.vjp, wkv7cupy.reference.wkv7, wkv7cupy.reference.vjp])
+@pytest.mark.parametrize("name", ["reverse", "return_state"])
+def test_a_flag_is_one_truth_value(function, name):
+    given = arguments({"r": np.arange(64, dtype=np.float32).reshape(SHAPE) / 64})
+    for value in [False, False], "False", np.zeros(2, bool):
+        with pytest.raises(TypeError, match=f"^{name} is a .*True or False"):
+            function(**given, **{name: value})
+    for value in 1, 0, None, np.True_, np.int8(0), np.array(True):
+        np.testing.assert_equal(*(function(**given, **{name: x})[:2] for x in (value, bool(value))))
 
 
 PAIR = every_token((2, 8, 2, 4)) | {"state": ones((3, 2, 4, 4))}

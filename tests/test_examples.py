@@ -48,6 +48,12 @@ def test_train_learns_what_only_the_state_can_remember(place):
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_train_plots_a_file_whose_name_looks_like_a_formula(place):
+    Path("cost_$5_to_$9.txt").write_text("abc" * 20)
+    run("train.py", "cost_$5_to_$9.txt", "--steps", "1", *TINY)
+    assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_sampling_with_advance_gives_the_logits_of_training(train):
     torch = train.torch
     torch.manual_seed(0)

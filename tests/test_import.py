@@ -1,7 +1,7 @@
 """Importing wkv7cupy, in new interpreters. tests/test_devices.py has what it compiles, and where."""
 
 import pytest
-from calls import output_of, start_python
+from calls import ROOT, output_of, start_python
 
 import wkv7cupy
 
@@ -62,3 +62,25 @@ def test_eight_processes_share_one_cold_cache_whose_path_is_not_ascii(tmp_path):
 def test_a_child_forked_after_a_lazy_import_can_use_the_gpu():
     code = f"import os, wkv7cupy\nif os.fork(): os.wait()\nelse: exec({GPU_CALL!r})"
     assert last_line(code, WKV7CUPY_LAZY="1") == GPU_RESULT
+
+
+@pytest.mark.parametrize(
+    "runtime", ["fake_cupy.install(pytest.MonkeyPatch())", pytest.param("", marks=pytest.mark.gpu)]
+)
+def test_a_thread_that_outlives_the_main_one_can_compile(runtime):
+    code = (
+        f"import sys; sys.path.append({str(ROOT / 'tests')!r}); import fake_cupy, pytest, threading; {runtime}\n"
+        f"threading.Thread(target=lambda: (threading.main_thread().join(), exec({GPU_CALL!r}))).start()"
+    )
+    assert last_line(code, WKV7CUPY_LAZY="1") == GPU_RESULT
+
+
+def test_an_older_pytorch_is_refused_with_the_pool_as_it_was():
+    code = (
+        "import torch, wkv7cupy\n"
+        "torch.__version__ = type(torch.__version__)('2.4.1')\n"
+        "pool = torch.zeros(1, 1, 1, 1)\n"
+        "try: wkv7cupy.advance(*torch.ones(6, 1, 1, 1, 1), pool, decay='log')\n"
+        "except RuntimeError as error: print(error, pool.item())"
+    )
+    assert last_line(code) == "wkv7cupy needs PyTorch 2.5 or newer, but this is 2.4.1 0.0"

@@ -64,11 +64,14 @@ def test_inference_gives_the_bits_of_training(place, variant):
 
 @over(SCANS + TILES)
 def test_the_order_of_threads_changes_no_bit(place, variant):
-    x = variant.inputs(1, 100, 1, "log", masked=True)
+    """A GPU picks its own order, so there the call is repeated, with enough heads to crowd its multiprocessors."""
+    x = variant.inputs(1, 100, 1 if place == "host" else 300, "log", masked=True)
     x["w"][0, 30:34] = -30
     first, second = variant.machine(place), variant.machine(place)
     second.reversed_threads = True
-    cases.assert_same_bits(*(operations.train(m, x, decay="log", kernel=variant.kernel) for m in (first, second)))
+    results = [operations.train(machine, x, decay="log", kernel=variant.kernel) for machine in (first, second)]
+    assert all(np.isfinite(result.astype(np.float32)).all() for result in results[0].values())
+    cases.assert_same_bits(*results)
 
 
 @over(TILES)
@@ -93,7 +96,8 @@ def test_a_split_sequence(place, variant):
 @pytest.mark.parametrize("state", ["shared", None])
 def test_a_split_batch(place, variant, reverse, state):
     x = variant.inputs(2, 2600, 2, "log", masked=True, state=state, strength=cases.SLOW)
-    variant.check(variant.machine(place), x, decay="log", reverse=reverse)
+    variant.check(machine := variant.machine(place), x, decay="log", reverse=reverse)
+    assert was_split(machine)
 
 
 @over([SMALL_TILE, TILE])
@@ -104,6 +108,30 @@ def test_split_members_of_a_packed_batch(place, variant, reverse):
     x = variant.inputs(1, offsets[-1] + 9, 1, "log", offsets=offsets, strength=cases.SLOW)
     variant.check(machine, x, decay="log", reverse=reverse)
     assert was_split(machine)
+
+
+@over([SMALL_TILE, TILE])
+@pytest.mark.parametrize("operation", [operations.train, operations.advance])
+def test_one_packed_sequence_with_as_many_segments_as_jobs(place, variant, operation):
+    machine, x = variant.machine(place), variant.inputs(1, 4096, 1, "log", offsets=[0, 4096], strength=cases.SLOW)
+    cases.assert_within(variant.bound, operation(machine, x, decay="log"), cases.expected(x, decay="log"))
+    assert was_split(machine)
+
+
+@over([SCAN, SMALL_SCAN])
+def test_the_scan_gives_the_same_bits_in_training_prefill_and_decoding(place, variant):
+    machine, x, options = (
+        variant.machine(place),
+        variant.inputs(2, 75, 2, "logit"),
+        {"decay": "logit", "kernel": "scan"},
+    )
+    trained, state, ys = operations.train(machine, x, **options), x["state"], []
+    for span in np.s_[:67], np.s_[67:70], *(np.s_[t : t + 1] for t in range(70, 75)):
+        piece = {name: x[name][:, span] for name in operations.TOKENS} | {"state": state}
+        y, state = operations.advance(machine, piece, **options).values()
+        ys.append(y)
+    cases.assert_same_bits({"y": np.concatenate(ys, axis=1), "final": state}, trained)
+    assert "scan_step" in {program.name for program in machine.launched}
 
 
 @over([SMALL_SCAN, SMALL_TILE])
@@ -118,6 +146,7 @@ def test_auto_on_very_short_sequences(place, variant):
     """What is saved has the tile kernels' size, whichever family the plan then picks."""
     machine, x = variant.machine(place), variant.inputs(1, 150, 2, "log", offsets=[*range(40), 150])
     cases.assert_within(variant.bound, operations.train(machine, x, decay="log"), cases.expected(x, decay="log"))
+    assert [program.name for program in machine.launched] == [*["scan_sweep"] * 3, "scan_keys"]
 
 
 @over(SCANS)

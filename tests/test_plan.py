@@ -101,4 +101,9 @@ def test_any_plan_launches_only_precompiled_programs_on_legal_grids(given, devic
             assert launch.program in programs(given.size, given.dtype, device.capability)
             assert 0 < launch.blocks < 2**31
             room = {"saved": saved_bytes(given), "workspace": planned.workspace_bytes}
-            assert all(place.offset % 16 == 0 and place.offset <= room[place.buffer] for place in launch.places)
+            ends = dict.fromkeys(room, 0)
+            for place in launch.places:
+                assert place.offset % 16 == 0
+                assert ends[place.buffer] <= place.offset, "two arrays overlap"
+                ends[place.buffer] = place.offset + place.size
+                assert ends[place.buffer] <= room[place.buffer]

@@ -273,6 +273,36 @@ def test_states_has_no_gradient(device):
     assert_close([history[:, 1]], [wkv7(*inputs)[1]], BOUNDS[torch.float32])
 
 
+@on_each_device
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    inputs = leaves(make_inputs(device))
+    for output in 0, 0, 1:
+        assert not any(x.any() for x in torch.autograd.grad(wkv7(*inputs)[output].sgn().sum(), inputs))
+
+
+@on_each_device
+@pytest.mark.parametrize("index", [3, 6], ids=["v", "state"])
+def test_tensors_whose_memory_does_not_hold_their_values(device, index):
+    inputs = make_inputs(device)
+    x = inputs[index]
+    for lazy in torch._neg_view(x), torch._efficientzerotensor(x.shape, device=device):
+        inputs[index] = torch.empty_like(x).copy_(lazy)
+        want = wkv7(*inputs)
+        inputs[index] = lazy
+        assert_equal(wkv7(*inputs), want)
+        if index == 6:
+            with pytest.raises(ValueError, match="state is a negated view or a tensor of zeros"):
+                advance(*inputs)
+
+
+@pytest.mark.parametrize("name", ["r", "v", "state", "mask", "cu_seqlens"])
+def test_a_meta_tensor_among_real_ones_is_refused(name):
+    given = dict(zip([*"rwkvab", "state"], make_inputs(shape=(1, 5, 1, 4))))
+    given |= {"mask": torch.ones(1, 5), "cu_seqlens": torch.tensor([0, 5])}
+    with pytest.raises(ValueError, match=f"{name} (is )?on the meta device"):
+        wkv7(**given | {name: given[name].to("meta")})
+
+
 def test_meta_tensors_give_shapes():
     results = differentiate(wkv7, make_inputs("meta", torch.bfloat16))
     assert [(x.shape, x.dtype) for x in results[:2]] == [(SHAPE, torch.bfloat16), ((2, 2, 64, 64), torch.float32)]

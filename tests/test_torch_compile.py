@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -66,6 +67,50 @@ def test_advance_mutates_a_view_in_a_full_graph(device, backend):
 
 
 @on_each_device
+@pytest.mark.parametrize(
+    ("outside", "inside", "dynamic"),
+    [
+        (np.s_[0], np.s_[:, 1], True),
+        (np.s_[0], np.s_[1], None),
+        (np.s_[1, 1:], np.s_[:, 1], None),
+        (np.s_[1, :, 1], np.s_[:], True),
+    ],
+    ids=["dynamic", "made dynamic by a second size", "a view of a view", "a strided input"],
+)
+def test_inductor_writes_the_layer_that_was_named(device, outside, inside, dynamic):
+    def step(tokens, pool):
+        return wkv7cupy.advance(*tokens, pool[inside], decay="loglog")
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
+    for batch in 3, 5:
+        tokens = make_tokens(device, shape=(batch, 1, 2, 64))
+        pool, want = (random((2, batch + 1, batch + 3, 2, 64, 64), device) for _ in range(2))
+        assert_equal([compiled(tokens, pool[outside]), pool], [step(tokens, want[outside]), want])
+
+
+@on_each_device
+def test_lists_of_indices_do_not_compile_for_each_value(device):
+    def step(tokens, pool, slots, offsets):
+        return wkv7cupy.advance(*tokens, pool, decay="loglog", slots=slots, cu_seqlens=offsets)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
+    tokens, (pool, want) = make_tokens(device, shape=(1, 12, 1, 64)), (random((12, 1, 64, 64), device) for _ in "ab")
+    for i in range(12):
+        indices = [i, -1], [0, 12 - i, 12]
+        assert_equal([compiled(tokens, pool, *indices), pool], [step(tokens, want, *indices), want])
+    assert counter.frame_count <= 3
+
+
+def test_a_compiled_call_does_not_depend_on_what_has_been_imported():
+    tokens = make_tokens(shape=(1, 2, 1, 4))
+    guards = []
+    torch._dynamo.optimize("eager", guard_export_fn=guards.extend, nopython=True)(wkv7)(*tokens)
+    assert guards
+    assert not [guard.name for guard in guards if "['sys'].modules" in guard.name]
+
+
+@on_each_device
 def test_states_in_a_full_graph(device):
     def history(*inputs):
         return wkv7cupy.states(*inputs, decay="log", every=16)
@@ -91,14 +136,39 @@ def test_the_first_call_of_a_process_can_be_a_compiled_one():
 
 
 class Layer(torch.nn.Module):
-    def forward(self, r, w, k, v, a, b, state):
-        return wkv7(r, w, k, v, a, b, state)
+    def forward(self, r, w, k, v, a, b, state, offsets=None):
+        return wkv7(r, w, k, v, a, b, state, cu_seqlens=offsets)
+
+
+def test_an_exported_batch_may_be_as_large_as_the_number_of_heads():
+    def inputs(batch):
+        return *make_tokens(shape=(batch, 5, 2, 4)), random((2, 4, 4))
+
+    shapes = [{0: torch.export.Dim("batch")}] * 6 + [None]
+    exported = torch.export.export(Layer(), inputs(3), dynamic_shapes=tuple(shapes)).module()
+    assert_equal(exported(*inputs(2)), wkv7(*inputs(2)))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_exported_call_takes_any_number_of_packed_sequences(shared):
+    def inputs(*offsets):
+        return *make_inputs(shape=(1, 5, 2, 4), sequences=1 if shared else len(offsets) - 1), torch.tensor(offsets)
+
+    count = torch.export.Dim("count")
+    shapes = *[None] * 6, *((None, {0: count}) if shared else ({0: count}, {0: count + 1}))
+    exported = torch.export.export(Layer(), inputs(0, 1, 2, 5), dynamic_shapes=shapes).module()
+    for offsets in (0, 5), (0, 2, 5), (0, 1, 1, 3, 4):
+        assert_equal(exported(*inputs(*offsets)), Layer()(*inputs(*offsets)))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 @pytest.mark.parametrize(
     "trace",
-    [lambda *x: torch.export.export(Layer(), x).module(), make_fx(Layer()), lambda *x: torch.jit.trace(Layer(), x)],
+    [
+        lambda *x: torch.export.export(Layer(), x).module(),
+        make_fx(lambda *x: Layer()(*x)),
+        lambda *x: torch.jit.trace(Layer(), x),
+    ],
     ids=["export", "make_fx", "jit.trace"],
 )
 def test_a_trace_made_without_gradients_records_the_operator(trace):

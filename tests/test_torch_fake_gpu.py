@@ -98,6 +98,13 @@ def test_a_repeated_layout_may_differ_in_alignment_and_aliasing(gpu):
     assert_equal(wkv7(r, w, k, torch.cat([v.new_zeros(1), v.flatten()])[1:].view(SHAPE), a, b), want)
 
 
+def test_a_repeated_layout_may_be_a_negated_view_or_zeros_with_no_memory(gpu):
+    r, w, k, v, a, b = make_tokens(shape=(1, 5, 1, 64))
+    y, _ = wkv7(r, w, k, v, a, b)
+    assert_equal(wkv7(r, w, k, torch._neg_view(v), a, b)[:1], [-y])
+    assert not wkv7(r, w, k, torch._efficientzerotensor(v.shape), a, b)[0].any()
+
+
 def test_a_repeated_layout_is_still_refused_what_a_first_one_is(gpu, monkeypatch):
     gpu.machine.executes = False
     *tokens, pool = make_inputs(dtype=torch.bfloat16)

@@ -10,7 +10,7 @@ from ._source import Program
 
 _TOKENS = ("r", "w", "k", "v", "a", "b", "dy", "y", "dr", "dw", "dk", "dv", "da", "db")
 _ARRAYS = (*_TOKENS, "state", "dfinal", "final", "dstate", "history", "summary", "mask", "offsets", "slots")
-_INTERMEDIATES = ("checkpoints", "u", "x", "segments", "schedule", "batons", "arrivals")
+_INTERMEDIATES = ("checkpoints", "u", "x", "segments", "schedule", "batons", "arrivals", "tickets")
 _INTEGERS = ("state_stride", "pool_size", "offsets_wide", "slots_wide")
 _FIELDS = (*_ARRAYS, *_INTERMEDIATES, *_INTEGERS)
 
@@ -38,6 +38,7 @@ class Place(NamedTuple):
     field: str
     buffer: str
     offset: int
+    size: int
 
 
 _LAYOUT = struct.Struct(f"{len(_FIELDS)}q{len(Constants._fields)}i0q")
@@ -53,7 +54,7 @@ class Launch(NamedTuple):
 
     def parameters(self, arguments: dict[str, int]) -> bytes:
         fields = _UNUSED | arguments
-        for field, buffer, offset in self.places:
+        for field, buffer, offset, _ in self.places:
             if base := arguments.get(buffer):
                 fields[field] = base + offset
         return _LAYOUT.pack(*_IN_ORDER(fields), *self.constants)

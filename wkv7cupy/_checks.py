@@ -12,7 +12,7 @@ import numpy as np
 
 from ._problem import DECAY_FORMS, ELEMENT_TYPES, TILE_HEAD_SIZES, Problem
 
-CPU = -1
+CPU, META = -1, -2  # GPUs count from 0
 MAX_HEAD_SIZE = 256
 MAX_COUNT = 2_000_000_000  # of what the kernels count in 32 bits
 KERNELS = ("auto", "scan", "tile")
@@ -80,7 +80,7 @@ def _check_concrete(operation: str, tokens: tuple[Description, ...], *others: An
     # Not part of `check`, where it would put an upper bound on a tracer's symbolic lengths.
     counts = {"T": problem.length, "sequences × H": problem.sequences * problem.heads, "every": problem.every}
     for name, count in counts.items():
-        if count > MAX_COUNT and tokens[0][2] != CPU:
+        if count > MAX_COUNT and tokens[0][2] > CPU:
             raise ValueError(f"{name} is {count}, but on a GPU must be at most {MAX_COUNT}")
     return problem
 
@@ -156,6 +156,23 @@ def check_slot_values(slots: np.ndarray, pool_size: int) -> None:
         raise ValueError(f"slots holds {repeated[0]} more than once, but only negative slots may repeat")
 
 
+def check_mask_values(mask: np.ndarray) -> None:
+    values = mask.astype(np.float64)
+    wrong = values[~(np.isfinite(values) & (values >= 0) & (values == np.floor(values)))]
+    if wrong.size:
+        raise ValueError(
+            f"mask holds {wrong[0]:g}, but must be 1 for a token that counts and 0 for one that does not. "
+            "For an additive mask, pass `mask == 0`"
+        )
+
+
+def flag(name: str, x: Any) -> bool:
+    """Take for a truth value only what is one value: a list or a string would be true whatever it held."""
+    if x is None or isinstance(x, (int, float)) or (hasattr(x, "shape") and all(length == 1 for length in x.shape)):
+        return bool(x)
+    raise TypeError(f"{name} is a {type_name(x)}, but must be True or False, for the whole call")
+
+
 def type_name(x: object) -> str:
     package = type(x).__module__.partition(".")[0]
     return type(x).__name__ if package == "builtins" else f"{package}.{type(x).__name__}"
@@ -167,7 +184,7 @@ def _argument(name: str, description: Description) -> _Argument:
 
 
 def _place(device: int) -> str:
-    return "the CPU" if device == CPU else f"GPU {device}"
+    return {CPU: "the CPU", META: "the meta device"}.get(device) or f"GPU {device}"
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -197,7 +214,7 @@ def _check_tokens(tokens: list[_Argument]) -> tuple[_Argument, _Argument]:
         if x.shape != first.shape:
             raise ValueError(f"{x.name} has shape {x.shape} and {first.name} {first.shape}, but they must be equal")
         _check_device(x, first)
-        if x.dtype not in (FLOAT_TYPES if x.device == CPU else ELEMENT_TYPES):
+        if x.dtype not in (FLOAT_TYPES if x.device <= CPU else ELEMENT_TYPES):
             raise TypeError(
                 f"{x.name} has dtype {x.dtype} on {_place(x.device)}, but must be float32, bfloat16 or float16 "
                 "(or float64, on the CPU only)"
@@ -215,7 +232,7 @@ def _check_tokens(tokens: list[_Argument]) -> tuple[_Argument, _Argument]:
 
 
 def _check_kernel(kernel: str, first: _Argument) -> None:
-    if kernel != "auto" and first.device == CPU:
+    if kernel != "auto" and first.device <= CPU:
         raise ValueError(f"kernel is {kernel!r}, which needs a GPU, but CPU arrays accept only 'auto'")
     if kernel == "tile" and first.dtype == "float32":
         raise ValueError("kernel is 'tile', which needs bfloat16 or float16, but the inputs are float32: use 'auto'")
@@ -259,8 +276,9 @@ def _check_mask(mask: _Argument, first: _Argument) -> None:
 
 def _check_state(state: _Argument, first: _Argument, sequences: int) -> None:
     _, _, heads, size = first.shape
-    one = (heads, size, size)
-    if state.shape != (sequences, *one) and state.shape != one and state.shape != (1, *one):
+    one, leading = (heads, size, size), state.shape[:-3]
+    # In this order, a tracer is never made to assume that two unrelated lengths differ.
+    if len(leading) > 1 or state.shape[-3:] != one or (leading and leading[0] != 1 and leading[0] != sequences):
         raise ValueError(
             f"state has shape {state.shape}, but must be [sequences, H, N, N] = {(sequences, *one)}, or {one} or "
             f"{(1, *one)} to be shared"

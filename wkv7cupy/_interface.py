@@ -6,7 +6,8 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-from ._arrays import kind_of
+from ._arrays import dlpack, kind_of
+from ._checks import flag
 from ._operations import Array
 from .reference import Gradients
 
@@ -49,7 +50,8 @@ def wkv7(
     kind = kind_of("r", r)
     r, w, k, v, a, b, state, mask = kind.adopt(r, w, k, v, a, b, state, mask)
     offsets = kind.adopt_indices("cu_seqlens", cu_seqlens)
-    return kind.wkv7((r, w, k, v, a, b), state, decay, mask, offsets, bool(reverse), bool(return_state), kernel)
+    reverse, return_state = flag("reverse", reverse), flag("return_state", return_state)
+    return kind.wkv7((r, w, k, v, a, b), state, decay, mask, offsets, reverse, return_state, kernel)
 
 
 def vjp(
@@ -76,7 +78,8 @@ def vjp(
     kind = kind_of("r", r)
     r, w, k, v, a, b, state, mask = kind.adopt(r, w, k, v, a, b, state, mask)
     offsets = kind.adopt_indices("cu_seqlens", cu_seqlens)
-    return kind.vjp((r, w, k, v, a, b), state, decay, mask, offsets, bool(reverse), bool(return_state), kernel)
+    reverse, return_state = flag("reverse", reverse), flag("return_state", return_state)
+    return kind.vjp((r, w, k, v, a, b), state, decay, mask, offsets, reverse, return_state, kernel)
 
 
 def advance(
@@ -101,6 +104,8 @@ def advance(
     call can be captured in a CUDA graph and replayed with new values.
     """
     kind = kind_of("r", r)
+    if not isinstance(state, kind.array_type) and dlpack.is_foreign(state):
+        state = dlpack.InPlace("state", state)
     r, w, k, v, a, b, state, mask = kind.adopt(r, w, k, v, a, b, state, mask)
     offsets, slots = kind.adopt_indices("cu_seqlens", cu_seqlens), kind.adopt_indices("slots", slots)
     return kind.advance((r, w, k, v, a, b), state, decay, mask, offsets, slots, kernel)

@@ -9,14 +9,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
-import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from . import _runtime
+from . import _runtime, _threads
 from ._problem import Device
 
 if TYPE_CHECKING:
@@ -81,15 +79,14 @@ def load(programs: Iterable[Program], device: int) -> None:
         missing = [program for program in dict.fromkeys(programs) if (program, device) not in _kernels]
         if missing:
             _runtime.check_compiler(properties(device).capability)
-            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as workers:
-                for program, kernel in zip(missing, workers.map(functools.partial(_compile, device), missing)):
-                    _kernels[program, device] = kernel
+            for program, kernel in zip(missing, _threads.run_each(functools.partial(_compile, device), missing)):
+                _kernels[program, device] = kernel
 
 
 def load_at_first_use(programs: Sequence[Program], device: int) -> list[Any]:
     """Load and return the kernels for a caller who did not ask to wait, and say why if that takes long."""
     notice = threading.Timer(_PATIENCE_SECONDS, _explain_the_wait)
-    notice.start()
+    _threads.start(notice)
     try:
         load(programs, device)
     finally:
@@ -131,13 +128,12 @@ def _context(device: int) -> int:
     _runtime.device_count()
     cuda = _runtime.cupy().cuda
 
-    def find() -> int:
+    def find(device: int) -> int:
         cuda.runtime.setDevice(device)
         cuda.runtime.memGetInfo()  # before CUDA 12, choosing a device does not create its context
         return cuda.driver.ctxGetCurrent()
 
-    with ThreadPoolExecutor(1) as worker:
-        return worker.submit(find).result()
+    return _threads.run_each(find, [device])[0]
 
 
 @functools.cache  # once in a process

@@ -90,6 +90,7 @@ def advance(
     slots: Array | None,
 ) -> Array:
     """Return `y`, and update `pool` in place."""
+    kind.check_writable("state", pool)
     shape = pool.shape
     stride = _checks.check_pool_strides(shape, kind.strides(pool))
     if slots is not None:
@@ -156,6 +157,10 @@ def _inputs(
     integers: dict[str, int] = {}
     if offsets is not None:  # first, so that bad values are refused before any copy is launched
         inputs["offsets"], integers["offsets_wide"] = place_offsets(kind, problem, offsets, tokens[0])
+    if mask is not None:
+        _, dtype, device = kind.describe(mask)
+        if dtype != "bool" and device == _checks.CPU and kind.is_concrete(mask):
+            _checks.check_mask_values(kind.to_numpy(mask))
     dense, dtype = kind.dense, problem.dtype
     for name, x in zip(_checks.TOKENS[operation], tokens):
         inputs[name] = dense(x, problem.w_dtype if name == "w" else dtype, TOKEN_ALIGNMENT)

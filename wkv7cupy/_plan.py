@@ -103,7 +103,7 @@ def _intermediates(operation: str, problem: Problem, tiled: bool, split: Split) 
 def _lay_out(buffer: str, arrays: dict[str, int], start: int = 0) -> tuple[tuple[Place, ...], int]:
     places, end = [], start
     for field, count in arrays.items():
-        places.append(Place(field, buffer, end))
+        places.append(Place(field, buffer, end, count))
         end += _aligned(count)
     return tuple(places), end
 
@@ -138,7 +138,7 @@ class _Planner:
         if self.split.split_jobs or self.operation == "states" or relay == unsplit(self.problem):
             return self.launch_jobs(program, self.split.jobs)
         heads = self.problem.sequences * self.problem.heads
-        arrays = {"batons": heads * self.problem.size**2 * 4, "arrivals": heads * 4}
+        arrays = {"batons": heads * self.problem.size**2 * 4, "arrivals": heads * 4, "tickets": 4}
         places, self.workspace_bytes = _lay_out("workspace", arrays, self.shared_workspace_bytes)
         self.launch(programs.relay(), -(-heads // programs.relay().threads), relay, places)
         self.launch(program, relay.jobs * self.problem.heads, relay, self.workspace + places)

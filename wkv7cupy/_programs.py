@@ -15,9 +15,9 @@ _CHAIN_ROWS = 4
 _SCAN_CHUNK = 8
 _MATRICES_BYTES = 4 * 16 * 16 * 2
 _CREW = 128
-_BLOCK_RESERVE = 1024  # shared memory that the driver keeps for each block
-# The most shared memory that a block can have, in KiB. Any other part from sm_80 on has 99, and any before it 48.
-_SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_BLOCK_RESERVE = 1024  # shared memory that the driver keeps for each block, from sm_80
+# A multiprocessor's shared memory, in KiB. Any other part from sm_80 on has 100, and any before it 64.
+_SHARED_KIB = {37: 112, 52: 96, 61: 96, 70: 96, 72: 96, 80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
 
 
 def _program(
@@ -43,8 +43,10 @@ def _program(
 
 def _room(capability: int, resident_blocks: int) -> int:
     """The shared memory that a block can have if so many are to share a multiprocessor."""
-    most = 1024 * _SHARED_KIB.get(capability, 99 if capability >= TILE_CAPABILITY else 48)
-    return (most + _BLOCK_RESERVE) // resident_blocks - _BLOCK_RESERVE
+    if capability >= TILE_CAPABILITY:
+        return 1024 * _SHARED_KIB.get(capability, 100) // resident_blocks - _BLOCK_RESERVE
+    share = 1024 * _SHARED_KIB.get(capability, 64) // resident_blocks
+    return share if capability >= 70 else min(share, 48 * 1024)
 
 
 def _ring_bytes(buffer: int, count: int, alignment: int = 128) -> int:
@@ -83,7 +85,9 @@ def _staged_scan(
 ) -> Program:
     padded, lines, owned = _scan_layout(size)
     stage = 4 * stage_floats
-    stages = max(_fitting(stage, _room(capability, resident), 4 // resident, 16), 1)
+    if _ring_bytes(stage, 1, 16) > _room(capability, resident):
+        resident = 1
+    stages = _fitting(stage, _room(capability, resident), 4 // resident, 16)
     constants |= {"PADDED": padded, "LINES": lines, "MEMBER_STRIDE": 4, "STAGES": stages}
     return _program(
         name, size, dtype, 2 * _CREW, _ring_bytes(stage, stages, 16), -(-size // owned), resident, **constants
@@ -149,15 +153,16 @@ def tile_backward(size: int, dtype: str, capability: int) -> Program:
     )
 
 
-def tile_keys(size: int, dtype: str) -> Program:
+def tile_keys(size: int, dtype: str, capability: int) -> Program:
     stage = _key_tiles_bytes(64) + _tile_bytes(64) + 4 * _tile_bytes(size)
-    return _program("tile_keys", size, dtype, 128, 2 * stage + _MATRICES_BYTES, size // 64, 2)
+    shared = 2 * stage + _MATRICES_BYTES
+    return _program("tile_keys", size, dtype, 128, shared, size // 64, 2 if shared <= _room(capability, 2) else 1)
 
 
 def tile_gradients(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
     if size <= LARGEST_FUSED_HEAD:
         return (tile_backward(size, dtype, capability),)
-    return tile_sweep(size, dtype, capability, adjoint=True), tile_keys(size, dtype)
+    return tile_sweep(size, dtype, capability, adjoint=True), tile_keys(size, dtype, capability)
 
 
 def has_tiles(size: int, dtype: str) -> bool:

@@ -9,12 +9,19 @@ from pathlib import Path
 from typing import Any
 
 # By CUDA version. The packages are those of the extras, named so that the command works however wkv7cupy was installed.
-_OLDEST_GPU = {13: 75, 12: 50, 11: 37}
 _PACKAGES = {
     13: 'cupy-cuda13x "nvidia-cuda-nvrtc==13.*" "nvidia-cuda-runtime==13.*"',
     12: "cupy-cuda12x nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12",
-    11: "cupy-cuda11x nvidia-cuda-nvrtc-cu11",
+    11: 'cupy-cuda11x "nvidia-cuda-nvrtc-cu11>=11.8"',
 }
+_OLDEST_NVRTC = (11, 8)
+# Where the wheels keep it, on Linux and on Windows, each after the library that it needs.
+_NVRTC_LIBRARIES = (
+    "*/lib/libnvrtc-builtins.so.{}*",
+    "*/lib/libnvrtc.so.{}*",
+    "*/bin/**/nvrtc-builtins64_{}*.dll",
+    "*/bin/**/nvrtc64_{}?_0.dll",
+)
 
 
 def _install(major: int) -> str:
@@ -88,18 +95,32 @@ def _load_packaged_nvrtc(major: int) -> None:
     """Load pip's NVRTC by its full path. CuPy 13 would not find it, and CuPy 14 might prefer another version's."""
     package = importlib.util.find_spec("nvidia")
     for folder in (package and package.submodule_search_locations) or ():
-        for name in ("libnvrtc-builtins", "libnvrtc"):
-            for library in Path(folder).glob(f"*/lib/{name}.so.{major}*"):
+        for pattern in _NVRTC_LIBRARIES:
+            for library in Path(folder).glob(pattern.format(major)):
                 ctypes.CDLL(str(library))
 
 
 def check_compiler(capability: int) -> None:
-    """Raise unless NVRTC loads and can compile for this GPU."""
+    """Raise unless NVRTC loads, and makes code that this GPU and its driver can run."""
     major, minor = nvrtc_version()
-    if capability < _OLDEST_GPU.get(major, 0):
-        wanted = 12 if capability >= _OLDEST_GPU[12] else 11
+    driver = cupy().cuda.runtime.driverGetVersion() // 1000
+    if major > driver:
         raise RuntimeError(
-            f"NVRTC {major}.{minor} compiles for sm_{_OLDEST_GPU[major]} and up, but this GPU is sm_{capability}. "
+            f"NVRTC {major}.{minor} was loaded, but the driver supports only CUDA {driver}. Another library, such as a "
+            f"PyTorch built for CUDA {major}, loaded it first: install that library's build for CUDA {driver}, or "
+            "update the driver."
+        )
+    if (major, minor) < _OLDEST_NVRTC:
+        raise RuntimeError(f"NVRTC {major}.{minor} is too old: the kernels need 11.8 or newer. Run {_install(11)}.")
+    targets = cupy().cuda.nvrtc.getSupportedArchs()
+    if capability < min(targets):
+        raise RuntimeError(
+            f"NVRTC {major}.{minor} compiles for sm_{min(targets)} and up, but this GPU is sm_{capability}. "
             f"Uninstall CUDA {major}'s CuPy and NVRTC, which even an older CuPy loads if it finds it, then run "
-            f"{_install(wanted)}."
+            f"{_install(12 if capability >= 50 else 11)}."
+        )
+    if capability // 10 > max(targets) // 10:  # within a generation, a GPU runs its predecessors' code
+        raise RuntimeError(
+            f"NVRTC {major}.{minor} compiles for up to sm_{max(targets)}, but this GPU is sm_{capability}. "
+            f"Uninstall CuPy and NVRTC, then run {_install(driver)}."
         )

@@ -63,8 +63,10 @@ def choose_split(problem: Problem, device: Device, program: Program, summarizes:
     if not problem.packed:
         jobs = problem.sequences * _ceil_div(problem.length, segment)
         return Split(longest, segment, jobs, jobs)
-    whole_segments = problem.length // segment
-    return Split(longest, segment, problem.sequences + 1 + whole_segments, whole_segments + problem.length // longest)
+    # Each sequence is its whole segments and at most one more job, which is a segment only if the sequence is long.
+    whole_segments, sequences = problem.length // segment, unsplit(problem).jobs
+    long_sequences = min(sequences, problem.length // longest)
+    return Split(longest, segment, whole_segments + sequences, whole_segments + long_sequences)
 
 
 def choose_relay(problem: Problem, device: Device, program: Program) -> Split:

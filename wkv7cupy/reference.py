@@ -77,7 +77,7 @@ def wkv7(
     """Return `y` and the final state."""
     call = _prepare((r, w, k, v, a, b), state, decay, mask, cu_seqlens, reverse)
     y, final, _ = _forward(call, checkpoint_every=0)
-    return y, final if return_state else None
+    return y, final if _checks.flag("return_state", return_state) else None
 
 
 def vjp(
@@ -111,7 +111,7 @@ def vjp(
         shared = np.shape(state) != dS.shape
         return Gradients(dr, dw, dk, dv, da, db, dS.sum(0).reshape(np.shape(state)) if shared else dS)
 
-    return y, final if return_state else None, backward
+    return y, final if _checks.flag("return_state", return_state) else None, backward
 
 
 class _Call(NamedTuple):
@@ -173,7 +173,9 @@ def _prepare(tokens: Any, state: Any, decay: str, mask: Any, offsets: Any, rever
     mask = None if mask is None else np.asarray(mask)
     offsets = None if offsets is None else _checks.host_integers("cu_seqlens", offsets)
     described = tuple(map(_describe, tokens)), _describe(state), _describe(mask), _describe(offsets)
-    problem = _checks.cached_check("forward", *described, None, decay, "auto", bool(reverse), 0)
+    problem = _checks.cached_check("forward", *described, None, decay, "auto", _checks.flag("reverse", reverse), 0)
+    if mask is not None:
+        _checks.check_mask_values(mask)
     if offsets is None:
         offsets = np.arange(problem.batch + 1) * problem.length
     else:

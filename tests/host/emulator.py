@@ -48,6 +48,7 @@ class Emulator:
         self.memory = Memory()
         self.reversed_threads = reversed_threads
         self.launched = []
+        self.apart = {}
 
     @contextlib.contextmanager
     def attached(self):
@@ -67,7 +68,16 @@ class Emulator:
 
     def enqueue(self, launches, arguments, device, stream):
         for launch in launches:
-            self.launch(launch.program, launch.blocks, launch.parameters(arguments))
+            places = [place for place in launch.places if arguments.get(place.buffer)]
+            apart = {place.field: self.guarded(place, arguments[place.buffer]) for place in places}
+            self.launch(launch.program, launch.blocks, launch._replace(places=()).parameters(arguments | apart))
+
+    def guarded(self, place, base):
+        """The plan lays its arrays side by side, where one could overrun another unseen. Here each has its own."""
+        key = base + place.offset, place.field
+        if key not in self.apart:
+            self.apart[key] = self.memory.empty(place.field, (place.size,), np.uint8)
+        return self.apart[key].ctypes.data
 
     def launch(self, program, blocks, parameters):
         library = build.library(program, self.device.capability)

@@ -189,9 +189,9 @@ u32 vote(bool yes, int line) {
   return votes;
 }
 
-// Earlier blocks have finished and later ones have not begun, so a count that is short by now always will be.
+// Every other block has finished or has not begun, so a count that is short by now always will be.
 int poll(const int* counter) {
-  if (++polls > 1 << 20) fail("deadlock: it polls a counter that no earlier block has raised");
+  if (++polls > 1 << 20) fail("deadlock: it polls a counter that no finished block has raised");
   return *counter;
 }
 

@@ -1,4 +1,4 @@
-// Runs a grid on one host thread: blocks in index order, and a block's threads as fibers.
+// Runs a grid on one host thread: blocks from the last to the first, and a block's threads as fibers.
 //
 // The schedule is as uneven as CUDA allows, so that a missing barrier gives a wrong result. A lane runs alone up to its
 // next collective, a warp runs alone until a barrier stops it, and every other block takes both in reverse order.
@@ -228,7 +228,10 @@ extern "C" void run_grid(void (*entry)(), int blocks, int threads, unsigned char
   flush_denormals_to_zero();
   if (!sigsetjmp(abandon, 1)) {
     while (started_fibers < threads) start_fiber();
-    for (block = 0; block < blocks; block++) run_block(threads, reversed != block % 2);
+    for (int started = 0; started < blocks; started++) {
+      block = blocks - 1 - started;
+      run_block(threads, reversed != block % 2);
+    }
   }
   fesetenv(&environment);
   sigaction(SIGSEGV, &old_segv, nullptr);

@@ -15,7 +15,7 @@ from .numpy import KIND as NUMPY
 
 def kind_of(name: str, x: Any) -> Kind:
     """Return the front end for `x`. Whoever holds a library's array has imported that library, so we need not."""
-    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+    if hasattr(type(x), "__torch_dispatch__"):  # torch.compile traces this, and cannot safely trace `sys.modules`
         import wkv7cupy._arrays.torch as torch_arrays
 
         return torch_arrays.KIND

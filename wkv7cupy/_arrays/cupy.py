@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _copy, _launch, _runtime
+from .. import _copy, _graphs, _launch, _runtime
 from .._checks import Description
 from .._operations import Array
 from . import dlpack
@@ -59,10 +59,16 @@ class CuPy(EagerKind):
     def stream(self, device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr
 
+    def launch(self, launches: Sequence[Any], arrays: dict[str, Array], integers: dict[str, int], device: int) -> None:
+        if _launch.is_capturing(device, stream := self.stream(device)):
+            with _launch.current(device):
+                _graphs.keep(stream, arrays.values())
+        super().launch(launches, arrays, integers, device)
+
     def _copy(self, x: Array, copy: _copy.Copy) -> Array:
         device, result = x.data.device_id, self.empty(copy.shape, copy.target_dtype, x)
         if result.size:
-            _launch.enqueue([copy], {"source": x.data.ptr, "target": result.data.ptr}, device, self.stream(device))
+            self.launch([copy], {"source": x, "target": result}, {}, device)
         return result
 
 

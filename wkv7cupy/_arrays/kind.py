@@ -195,6 +195,13 @@ class EagerKind(Kind):
     def stream(self, device: int) -> int:
         """Return the handle of the caller's current stream on a GPU."""
 
+    def check_writable(self, name: str, x: Array) -> None:
+        """Raise unless writing to the address of `x` sets its values."""
+
+    def launch(self, launches: Sequence[Any], arrays: dict[str, Array], integers: dict[str, int], device: int) -> None:
+        addresses = dict(zip(arrays, map(self.address, arrays.values())), **integers)
+        _launch.enqueue(launches, addresses, device, self.stream(device))
+
     def saved_bytes(self, problem: Problem, like: Array) -> int:
         return 0 if self.describe(like)[2] == CPU else _plan.saved_bytes(problem)
 
@@ -216,8 +223,7 @@ class EagerKind(Kind):
         if plan.workspace_bytes:
             buffers["workspace"] = self.empty((plan.workspace_bytes,), "uint8", like)
         # Everything is allocated by now, so running out of memory cannot leave a pool half updated.
-        arguments = dict(zip(buffers, map(self.address, buffers.values())), **integers)
-        _launch.enqueue(plan.launches, arguments, device, self.stream(device))
+        self.launch(plan.launches, buffers, integers, device)
         return out
 
     def advance(

@@ -55,10 +55,9 @@ class NumPy(EagerKind):
     def stream(self, device: int) -> int:
         return 0
 
-    def advance(self, tokens: Sequence[np.ndarray], pool: np.ndarray, *others: Any, **options: Any) -> np.ndarray:
-        if isinstance(pool, np.ndarray) and not pool.flags.writeable:
-            raise ValueError("state is read-only, but advance updates it in place")
-        return super().advance(tokens, pool, *others, **options)
+    def check_writable(self, name: str, x: np.ndarray) -> None:
+        if not x.flags.writeable:
+            raise ValueError(f"{name} is read-only, but is updated in place")
 
 
 KIND = NumPy()

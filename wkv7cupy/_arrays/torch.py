@@ -27,7 +27,7 @@ class Torch(Tensors):
         if x is None or isinstance(x, Tensor):
             return x
         if self.is_tracing():
-            return torch.as_tensor(x, device="cpu")
+            return torch.tensor(x, device="cpu")  # `as_tensor` would fix the values
         values: Any = super().adopt_indices(name, x)
         return torch.from_numpy(values.astype(values.dtype.name)) if values.dtype.kind in "iu" else values
 

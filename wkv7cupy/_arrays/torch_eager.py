@@ -49,7 +49,10 @@ _records: dict[tuple, _Record] = {}
 
 def run(operation: Callable[..., object], arrays: Sequence[Any], options: tuple) -> dict[str, Tensor]:
     """Return by name the results of `operation(kind, *arrays, *options)`. `arrays` opens with the six token arrays."""
-    layout = [x if x is None else (x.shape, x.is_contiguous() or x.stride(), x.dtype, x.get_device()) for x in arrays]
+    layout = [
+        x if x is None else (x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), x._is_zerotensor())
+        for x in arrays
+    ]
     key = operation, options, *layout
     try:
         record = _records.get(key)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _operations
 from . import torch_eager as eager
+from . import torch_inductor
 from .torch_tensors import DTYPES, TENSORS, Tensors
 
 
@@ -36,6 +37,14 @@ def run_advance(kind: Tensors, *arguments: Any) -> Tensor:
 
 def _absent(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return like.new_empty(0, dtype=dtype)
+
+
+def _exportable(length: Any) -> Any:
+    """Export would assume that a length like `len(cu_seqlens) - 1` is never 1. It assumes nothing of an unknown one."""
+    is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)  # its meaning in PyTorch 2.5
+    if isinstance(length, torch.SymInt) and length.node.expr.is_Add and is_exporting():
+        return torch.library.get_ctx().new_dynamic_size(min=1)
+    return length
 
 
 @torch.library.custom_op("wkv7cupy::forward", mutates_args=())
@@ -66,7 +75,8 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *tokens, state, mask, offsets, decay, kernel, reverse, return_state, save = arguments
     problem, r = TENSORS.check("forward", tokens, state, decay, mask, offsets, None, kernel, reverse), tokens[0]
     problem = problem._replace(size=int(problem.size))  # it selects the kernels, so cannot stay symbolic
-    final = r.new_empty(_operations.state_shape(problem), dtype=DTYPES[_operations.state_dtype(problem)])
+    shape, dtype = _operations.state_shape(problem), DTYPES[_operations.state_dtype(problem)]
+    final = r.new_empty([_exportable(length) for length in shape] if return_state else 0, dtype=dtype)
     saved = r.new_empty(TENSORS.saved_bytes(problem, r) if save else 0, dtype=torch.uint8)
     return r.new_empty(r.shape), final if return_state else _absent(r), saved
 
@@ -168,6 +178,8 @@ def advance(
 def _advance_shape(*arguments: Any) -> Tensor:
     *tokens, pool, mask, offsets, slots, decay, kernel = arguments
     TENSORS.check("advance", tokens, pool, decay, mask, offsets, slots, kernel)
+    if type(pool) is not Tensor:
+        torch_inductor.repair()
     return tokens[0].new_empty(tokens[0].shape)
 
 

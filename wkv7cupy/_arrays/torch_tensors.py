@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import CPU, FLOAT_TYPES, INTEGER_TYPES, Description
+from .._checks import CPU, FLOAT_TYPES, INTEGER_TYPES, META, Description
 from .._problem import Problem
+from .dlpack import view_memory
 from .kind import EagerKind
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ("bool", *INTEGER_TYPES, *FLOAT_TYPES)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SPARE_BYTES = 16
+
+if torch.__version__ < "2.5":
+    raise RuntimeError(f"wkv7cupy needs PyTorch 2.5 or newer, but this is {torch.__version__}")
 
 
 class Tensors(EagerKind):
@@ -24,28 +26,30 @@ class Tensors(EagerKind):
     def describe(self, x: Tensor) -> Description:
         if x.is_cuda:
             device = x.get_device()
-        elif x.is_cpu or x.is_meta:
+        elif x.is_cpu:
             device = CPU
+        elif x.is_meta:
+            device = META
         else:
             raise TypeError(f"a PyTorch tensor is on {x.device}, but must be on the CPU or a CUDA GPU")
         return x.shape, _NAMES.get(x.dtype) or str(x.dtype), device
 
     def dense(self, x: Tensor, dtype: str, alignment: int = 1) -> Tensor:
-        if x.dtype is DTYPES[dtype] and x.is_contiguous() and not x.data_ptr() % alignment:
+        if x.dtype is DTYPES[dtype] and x.is_contiguous() and _is_stored(x) and not x.data_ptr() % alignment:
             return x
-        return x.to(DTYPES[dtype], memory_format=torch.contiguous_format, copy=True)
+        return torch.empty(x.shape, dtype=DTYPES[dtype], device=x.device).copy_(x)
+
+    def check_writable(self, name: str, x: Tensor) -> None:
+        if not _is_stored(x):
+            raise ValueError(f"{name} is a negated view or a tensor of zeros with no memory, but is updated in place")
 
     def total(self, x: Tensor, dtype: str) -> Tensor:
         return x.sum(0).to(DTYPES[dtype])
 
     def to_numpy(self, x: Tensor) -> np.ndarray:
         # `Tensor.numpy` refuses bfloat16, and forbids the storage ever to be resized, which is how FSDP frees it.
-        x, size = x.cpu(), x.element_size()
-        if not x.numel():
-            return np.empty(x.shape, _NAMES[x.dtype])
-        strides = tuple(stride * size for stride in x.stride())
-        layout = {"data": (x.data_ptr(), False), "shape": tuple(x.shape), "strides": strides, "typestr": f"u{size}"}
-        return np.asarray(SimpleNamespace(__array_interface__=layout, owner=x)).view(_NAMES[x.dtype])
+        x = (x if _is_stored(x) else self.dense(x, _NAMES[x.dtype])).cpu()
+        return view_memory(x.data_ptr(), tuple(x.shape), x.stride(), np.dtype(_NAMES[x.dtype]), owner=x)
 
     def from_numpy(self, values: np.ndarray, like: Tensor) -> Tensor:
         return torch.from_numpy(values).to(like.device, non_blocking=True)
@@ -55,7 +59,7 @@ class Tensors(EagerKind):
 
     def saved_bytes(self, problem: Problem, like: Tensor) -> int:
         # Never empty on a GPU, or torch.compile would need a second graph for lengths below the first checkpoint.
-        return 0 if self.describe(like)[2] == CPU else super().saved_bytes(problem, like) + _SPARE_BYTES
+        return 0 if self.describe(like)[2] <= CPU else super().saved_bytes(problem, like) + _SPARE_BYTES
 
     def address(self, x: Tensor) -> int:
         return x.data_ptr()
@@ -65,6 +69,11 @@ class Tensors(EagerKind):
 
     def stream(self, device: int) -> int:
         return torch._C._cuda_getCurrentRawStream(device)  # `current_stream` spends microseconds building an object
+
+
+def _is_stored(x: Tensor) -> bool:
+    """Whether its memory holds its values. PyTorch can negate a tensor, or make one of zeros, by a flag alone."""
+    return not x.is_neg() and not x._is_zerotensor()
 
 
 TENSORS = Tensors()

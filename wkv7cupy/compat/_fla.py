@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import wkv7
+from ._autocast import uncast
 
 
 def chunk_rwkv7(
@@ -72,6 +73,6 @@ def _run(
     if all(x.is_floating_point() for x in tokens):  # or else `wkv7` names the one that is not
         r, k, a, b = (x.to(v.dtype) for x in (r, k, a, b))
         w = w if w.dtype == v.dtype else w.to(torch.promote_types(v.dtype, torch.float32))
-    y, final = wkv7(r, w, k, v, a, b, None if state is None else state.mT, decay="log", **options)
+    y, final = uncast(wkv7, r, w, k, v, a, b, None if state is None else state.mT, decay="log", **options)
     # Contiguous, because flash-linear-attention's own kernels may be the next to read it.
     return y.to(v.dtype), None if final is None else final.mT.contiguous()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import advance, wkv7
+from ._autocast import uncast
 
 _library = torch.library.Library("wkv7cupy", "FRAGMENT")
 _TOKENS = "Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b"
@@ -27,7 +28,7 @@ def _split_heads(tokens: tuple[Tensor, ...], axes: str, head_size: int) -> list[
 
 def _flat_wkv7(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, head_size: int, decay: str) -> Tensor:
     r, w, k, v, a, b = _split_heads((r, w, k, v, a, b), "BTC", head_size)
-    return wkv7(r, w, k, v, a, b, decay=decay, return_state=False)[0].flatten(2)
+    return uncast(wkv7, r, w, k, v, a, b, decay=decay, return_state=False)[0].flatten(2)
 
 
 def _flat_advance(state: Tensor, *tokens: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def _flat_advance(state: Tensor, *tokens: Tensor) -> Tensor:
         raise ValueError(f"state has shape {tuple(state.shape)}, but must be [H, N, N]")
     with torch.no_grad():  # as in the original, whose callers need not turn gradients off
         r, w, k, v, a, b = (x[None] for x in _split_heads(tokens, "TC", state.shape[-1]))
-        return advance(r, w, k, v, a, b, state[None], decay="loglog")[0].flatten(1)
+        return uncast(advance, r, w, k, v, a, b, state[None], decay="loglog")[0].flatten(1)
 
 
 _library.define(f"flat_wkv7({_TOKENS}, int head_size, str decay) -> Tensor")
