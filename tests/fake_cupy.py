@@ -18,9 +18,13 @@ from host import build
 from host.emulator import Emulator
 from host.memory import Memory
 
-from wkv7cupy import _arrays, _graphs, _launch, _precompile, _runtime
-from wkv7cupy._problem import Device
-from wkv7cupy._source import Program
+from wkv7cupy import _arrays, _precompile
+from wkv7cupy._core import execute
+from wkv7cupy._cuda import graphs as _graphs
+from wkv7cupy._cuda import launch as _launch
+from wkv7cupy._cuda import runtime as _runtime
+from wkv7cupy._cuda.device import Device
+from wkv7cupy._cuda.program import Program
 
 DEVICES = 4
 FIRST_CONTEXT = 0x1000
@@ -285,6 +289,7 @@ def install(monkeypatch):
     module = make_module()
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.setattr(_launch, "_kernels", {})
+    monkeypatch.setattr(execute, "_records", {})
     monkeypatch.setattr(_graphs, "keep", lambda stream, arrays: machine.streams[stream].kept.extend(arrays))
     monkeypatch.setattr(_precompile, "failure_at_import", None)
     monkeypatch.setattr(_runtime, "_load_packaged_nvrtc", lambda major: None)

@@ -2,7 +2,7 @@
 
 from . import reference
 from ._info import info
-from ._interface import advance, states, vjp, wkv7
+from ._interface.wkv7 import advance, states, vjp, wkv7
 from ._precompile import precompile
 from ._precompile import precompile_at_import as _precompile_at_import
 

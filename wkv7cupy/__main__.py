@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _runtime, info, reference, vjp, wkv7
+from . import info, reference, vjp, wkv7
+from ._cuda import runtime
 from ._info import Info
 
 Shape = tuple[int, int, int, int]
@@ -41,14 +42,14 @@ class Path(NamedTuple):
         return 8e-3 if self.kernel == "tile" else 2e-5 if self.dtype == "float32" else 2.5e-3
 
     def place(self, x: np.ndarray) -> Any:
-        return x if self.kernel == "cpu" else _runtime.cupy().asarray(x)
+        return x if self.kernel == "cpu" else runtime.cupy().asarray(x)
 
     def fetch(self, x: Any) -> np.ndarray:
         return x if self.kernel == "cpu" else x.get()
 
     def wait(self) -> None:
         if self.kernel != "cpu":
-            _runtime.cupy().cuda.get_current_stream().synchronize()
+            runtime.cupy().cuda.get_current_stream().synchronize()
 
 
 def available_paths(found: Info) -> list[Path]:

@@ -6,8 +6,9 @@ import html
 from contextlib import suppress
 from dataclasses import dataclass
 
-from . import _launch, _precompile, _runtime
-from ._problem import TILE_CAPABILITY
+from . import _precompile
+from ._cuda import launch, runtime
+from ._operators.wkv7.plan import FAMILIES
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,17 +35,17 @@ def info() -> Info:
     cupy_version = nvrtc_version = name = capability = None
     kernels: tuple[str, ...] = ()
     with suppress(RuntimeError):  # the same failure is met below, after those that need mending first
-        cupy_version = _runtime.cupy().__version__
-        nvrtc_version = "{}.{}".format(*_runtime.nvrtc_version())
+        cupy_version = runtime.cupy().__version__
+        nvrtc_version = "{}.{}".format(*runtime.nvrtc_version())
     try:
-        device = _runtime.current_device()
-        name = _runtime.cupy().cuda.runtime.getDeviceProperties(device)["name"].decode()
-        sm = _launch.properties(device).capability
+        device = runtime.current_device()
+        name = runtime.cupy().cuda.runtime.getDeviceProperties(device)["name"].decode()
+        sm = launch.properties(device).capability
         capability = divmod(sm, 10)
-        _runtime.check_compiler(sm)
+        runtime.check_compiler(sm)
         problem = _precompile.failure_at_import
         if problem is None:
-            kernels = ("scan", "tile") if sm >= TILE_CAPABILITY else ("scan",)
+            kernels = tuple(family.name for family in FAMILIES if sm >= family.oldest_gpu)
     except RuntimeError as error:
         problem = str(error)
     return Info(problem is None, name, capability, kernels, cupy_version, nvrtc_version, problem)

@@ -6,10 +6,11 @@ import os
 from numbers import Integral
 from typing import Any
 
-from . import _launch, _programs, _runtime
-from ._checks import MAX_HEAD_SIZE
-from ._copy import PROGRAM as COPY
-from ._problem import ELEMENT_TYPES, TILE_CAPABILITY
+from . import _operators
+from ._cuda import copy, launch, runtime
+from ._cuda.program import ELEMENT_TYPES, Program
+from ._operators.wkv7.problem import MAX_HEAD_SIZE
+from ._operators.wkv7.tile import TILE
 
 failure_at_import: str | None = None
 
@@ -26,7 +27,7 @@ def precompile(head_size: int, dtype: Any) -> None:
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     if name not in ELEMENT_TYPES:
         raise ValueError(f"dtype is {dtype!r}, but must be 'float32', 'bfloat16' or 'float16'")
-    _load(int(head_size), [name], _runtime.current_device())
+    _load(int(head_size), [name], runtime.current_device())
 
 
 def precompile_at_import() -> None:
@@ -35,14 +36,20 @@ def precompile_at_import() -> None:
         return
     try:
         rank = os.environ.get("LOCAL_RANK", "")
-        device = int(rank) if rank.isdecimal() and int(rank) < _runtime.device_count() else _runtime.current_device()
-        tiles = _launch.properties(device).capability >= TILE_CAPABILITY
+        device = int(rank) if rank.isdecimal() and int(rank) < runtime.device_count() else runtime.current_device()
+        tiles = launch.properties(device).capability >= TILE.oldest_gpu
         _load(64, ["bfloat16", "float32"] if tiles else ["float32"], device)
     except Exception as error:  # Import never raises. `info` reports this, and a GPU call meets it again.
         failure_at_import = str(error)
 
 
+def programs(size: int, dtype: str, capability: int) -> list[Program]:
+    return [program for folder in _operators.ALL for program in folder.programs(size, dtype, capability)]
+
+
 def _load(size: int, dtypes: list[str], device: int) -> None:
-    capability = _launch.properties(device).capability
-    _launch.load([COPY], device)  # alone, so that the threads after it share CuPy's one-off set-up, not repeat it
-    _launch.load([program for dtype in dtypes for program in _programs.programs(size, dtype, capability)], device)
+    capability = launch.properties(device).capability
+    launch.load(
+        [copy.PROGRAM], device
+    )  # alone, so that the threads after it share CuPy's one-off set-up, not repeat it
+    launch.load([program for dtype in dtypes for program in programs(size, dtype, capability)], device)

@@ -9,7 +9,6 @@ The ranks gather the summaries, chain them to find the state at their own bounda
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,12 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _operations
 from ._arrays.torch import autocast, needs_gradient
-from ._arrays.torch_operators import refuse_second_derivative
-from ._arrays.torch_tensors import DTYPES, TENSORS
-from ._checks import FLOAT_TYPES, type_name
-from ._problem import DECAY_FORMS, Problem
+from ._arrays.torch.operators import refuse_second_derivative
+from ._arrays.torch.tensors import DTYPES, TENSORS
+from ._core.checks import FLOAT_TYPES
+from ._core.execute import check, execute, is_checking
+from ._core.operator import shape_of
+from ._core.values import type_name
+from ._operators.wkv7 import BACKWARD, FORWARD, SUMMARIZE, SUMMARIZE_ADJOINT
+from ._operators.wkv7.problem import DECAY_FORMS, STATE
 
 __all__ = ["wkv7"]
 
@@ -67,40 +69,40 @@ def wkv7(
         raise TypeError(f"r is a {type_name(r)}, but wkv7cupy.distributed takes PyTorch tensors")
     if dist.get_rank(group) < 0:
         raise ValueError(f"group does not include this process, rank {dist.get_rank()}")
-    checking = os.environ.get("WKV7CUPY_CHECK") == "1"
+    checking = is_checking()
     try:
-        tokens = autocast("forward", (r, w, k, v, a, b))
-        problem = TENSORS.check("forward", tokens, state, decay, mask)
+        *tokens, _, _, _ = arrays = autocast(FORWARD, (r, w, k, v, a, b, state, mask, None))
+        problem = check(TENSORS, FORWARD, arrays, (decay, "auto", False))
     except (TypeError, ValueError):
         if checking:
             _gather(torch.full((len(_TERMS),), _REFUSED, device=r.device), group)
         raise
-    save = needs_gradient((*tokens, state))
+    save = needs_gradient(FORWARD, arrays) is not None
     if checking:
         terms = problem.batch, problem.heads, problem.size, problem.dtype, decay, state is not None, save
         _check_agreement(terms, r.device, group)
 
-    shape, dtype = _operations.state_shape(problem), DTYPES[_operations.state_dtype(problem)]
+    shape, dtype = shape_of(STATE, problem), DTYPES[problem.state_dtype]
     initial = r.new_zeros(shape, dtype=dtype) if state is None else state.to(dtype).expand(shape)
-    return _Piece.apply(problem, group, save, mask, initial, *tokens)
+    return _Piece.apply(decay, group, save, mask, initial, *tokens)
 
 
 class _Piece(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, problem: Problem, group: _Group, save: bool, mask: Tensor | None, initial: Tensor, *given: Tensor
+        ctx: Any, decay: str, group: _Group, save: bool, mask: Tensor | None, initial: Tensor, *given: Tensor
     ) -> tuple[Tensor, Tensor]:
         tokens, rank = _dense(given), dist.get_rank(group)
-        summary = _operations.summarize(TENSORS, problem, tokens[1:], mask)
+        summary = execute(TENSORS, SUMMARIZE, (*tokens[1:], mask), (decay, "auto"))["summary"]
         Z, M = _gather_summaries(summary, group)
         start = _chain(initial, M, Z, range(rank))
         final = _chain(start, M, Z, range(rank, len(Z)))
         start, final = (x.to(initial.dtype, memory_format=torch.contiguous_format, copy=True) for x in (start, final))
-        y, _, saved = _operations.forward(TENSORS, problem, tokens, start, mask, None, return_state=False, save=save)
+        results = execute(TENSORS, FORWARD, (*tokens, start, mask, None), (decay, "auto", False, False, save))
         if save:
-            ctx.problem, ctx.group = problem, group
-            ctx.save_for_backward(mask, start, saved, M[rank + 1 :].to(initial.dtype, copy=True), *given)
-        return y, final
+            ctx.decay, ctx.group = decay, group
+            ctx.save_for_backward(mask, start, results["saved"], M[rank + 1 :].to(initial.dtype, copy=True), *given)
+        return results["y"], final
 
     @staticmethod
     @torch.compiler.disable
@@ -108,16 +110,16 @@ class _Piece(torch.autograd.Function):
         if torch.is_grad_enabled():
             refuse_second_derivative()
         mask, start, saved, later_M, *given = ctx.saved_tensors
-        problem, rank = ctx.problem, dist.get_rank(ctx.group)
+        options, rank = (ctx.decay, "auto"), dist.get_rank(ctx.group)
         r, w, k, v, a, b, dy = _dense((*given, dy))
-        summary = _operations.summarize_adjoint(TENSORS, problem, (r, w, a, b, dy), mask)
-        summary[:, :, problem.size :] = dfinal  # in place of Mᵀ, which the forward pass has delivered
+        summary = execute(TENSORS, SUMMARIZE_ADJOINT, (r, w, a, b, dy, mask), options)["summary"]
+        summary[:, :, r.shape[3] :] = dfinal  # in place of Mᵀ, which the forward pass has delivered
         dZ, dfinals = _gather_summaries(summary, ctx.group)
         dend = _chain(dfinals.sum(0), later_M.double().mT, dZ[rank + 1 :], reversed(range(len(later_M))))
-        gradients = _operations.backward(TENSORS, problem, (r, w, k, v, a, b), start, mask, None, saved, dy, dend)
+        arrays = r, w, k, v, a, b, start, mask, None, saved, dy, dend
+        *dtokens, dstart = execute(TENSORS, BACKWARD, arrays, (*options, False)).values()
         # Zeros and not None, since DDP waits for every parameter's gradient on every rank.
-        dinitial = gradients.state if rank == 0 else gradients.state.zero_()
-        return None, None, None, None, dinitial, *gradients[:6]
+        return None, None, None, None, dstart if rank == 0 else dstart.zero_(), *dtokens
 
 
 def _dense(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -1,11 +1,10 @@
 // Takes the place of a kernel, and finds which bytes of each array the blocks of its launch can reach through Piece.
-#include "tokens.cuh"
 
 struct Reach {
   u64 first, end;
 };
 
-enum Array { TOKENS, SCHEDULE, SEGMENTS, CHECKPOINTS, BATONS, ARRIVALS, FINAL, SUMMARY, ARRAYS };
+enum Array { TOKENS, SCHEDULE, SEGMENTS, CHECKPOINTS, RELAYED, ARRIVALS, FINAL, SUMMARY, ARRAYS };
 
 struct Survey {
   Call call;
@@ -20,7 +19,7 @@ DEVICE void note(Reach& reach, const void* array, const T* first, i64 count) {
   reach = {start < reach.first ? start : reach.first, end > reach.end ? end : reach.end};
 }
 
-KERNEL(1, 1) bounds(const Survey survey) {
+void bounds(const Survey survey) {
   const Call& call = survey.call;
   Reach* reach = survey.reach;
   for (u32 work = 0; work < survey.blocks; work++) {
@@ -36,8 +35,8 @@ KERNEL(1, 1) bounds(const Survey survey) {
     if (!piece.runs(call)) continue;
     if (call.final) note(reach[FINAL], call.final, piece.sequence_end(call, false), N * N);
     if (call.summary) note(reach[SUMMARY], call.summary, piece.sequence_summary(call), 2 * N * N);
-    if (call.batons) {
-      note(reach[BATONS], call.batons, piece.baton(call), N * N);
+    if (call.relayed) {
+      note(reach[RELAYED], call.relayed, piece.relayed(call), N * N);
       note(reach[ARRIVALS], call.arrivals, piece.arrivals(call), 1);
     } else if (piece.split()) {
       note(reach[SEGMENTS], call.segments, piece.segment(call, piece.opens() ? piece.parts - 1 : 0), 2 * N * N);

@@ -8,6 +8,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from wkv7cupy._cuda.program import source as kernel_source
+
 HERE = Path(__file__).parent
 INSTRUCTIONS = HERE / "instructions.cuh"
 CACHE = Path(tempfile.gettempdir()) / f"wkv7cupy-host-{os.getuid()}"
@@ -55,7 +57,8 @@ def runtime():
 @functools.cache
 def library(program, capability):
     runtime()
-    source = program.source(INSTRUCTIONS) + ENTRY.format(name=program.name)
+    text = program.source(INSTRUCTIONS) if hasattr(program, "source") else kernel_source(program.name, INSTRUCTIONS)
+    source = text + ENTRY.format(name=program.name)
     defines = (*program.defines, ("CAPABILITY", capability))
     options = (*KERNEL_OPTIONS, *(f"-D{name}={value}" for name, value in defines))
     path = cache_path(program.name, options, source)

@@ -2,13 +2,15 @@
 
 import contextlib
 import ctypes
+import re
 import subprocess
 from unittest import mock
 
 import numpy as np
 
-from wkv7cupy import _interface, _launch
+from wkv7cupy import _arrays
 from wkv7cupy._arrays.numpy import NumPy
+from wkv7cupy._cuda import launch as _launch
 
 from . import build
 from .memory import Memory
@@ -55,7 +57,7 @@ class Emulator:
         """Sends the public calls here."""
         kind = DeviceArrays(self.memory)
         with (
-            mock.patch.object(_interface, "kind_of", lambda name, x: kind),
+            mock.patch.object(_arrays, "kind_of", lambda name, x: kind),
             mock.patch.multiple(_launch, properties=lambda device: self.device, enqueue=self.enqueue),
         ):
             yield
@@ -68,13 +70,17 @@ class Emulator:
 
     def enqueue(self, launches, arguments, device, stream):
         for launch in launches:
-            places = [place for place in launch.places if arguments.get(place.buffer)]
-            apart = {place.field: self.guarded(place, arguments[place.buffer]) for place in places}
-            self.launch(launch.program, launch.blocks, launch._replace(places=()).parameters(arguments | apart))
+            places, apart = list(launch.places), {}
+            for i, place in enumerate(places):
+                if place.buffer in ("saved", "workspace") and arguments.get(place.buffer):
+                    apart[str(i)] = self.guarded(place, arguments[place.buffer])
+                    places[i] = place._replace(buffer=str(i), offset=0)
+            parameters = launch._replace(places=places).parameters(arguments | apart)
+            self.launch(launch.program, launch.blocks, parameters)
 
     def guarded(self, place, base):
         """The plan lays its arrays side by side, where one could overrun another unseen. Here each has its own."""
-        key = base + place.offset, place.field
+        key = base + place.offset, place.size
         if key not in self.apart:
             self.apart[key] = self.memory.empty(place.field, (place.size,), np.uint8)
         return self.apart[key].ctypes.data
@@ -111,4 +117,4 @@ def source_lines(library, failure):
     offsets = [hex(frame - base - 1) for frame in failure.frames[: failure.depth] if frame and frame > base]
     command = ["addr2line", "--inlines", "--exe", library._name, "0", *offsets]
     lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
-    return "\n".join([library._name.replace(".so", ".cpp"), *(line for line in lines if ".cpp:" in line)])
+    return "\n".join(line for line in lines if re.search(r"\.(cpp|cuh?):\d", line))

@@ -6,7 +6,8 @@ from unittest import mock
 import cupy
 import numpy as np
 
-from wkv7cupy import _launch
+from wkv7cupy._core import execute
+from wkv7cupy._cuda import launch as _launch
 
 from .memory import POISON
 
@@ -60,6 +61,7 @@ class Gpu:
 
         with (
             cupy.cuda.using_allocator(self.memory.allocate),
+            mock.patch.object(execute, "_records", {}),  # of plans for another number of multiprocessors
             mock.patch.multiple(_launch, properties=lambda device: self.device, enqueue=enqueue),
         ):
             yield

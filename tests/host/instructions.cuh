@@ -1,4 +1,4 @@
-// Stands in for kernels/instructions.cuh, so that g++ builds the real kernels. instructions.cpp has the definitions.
+// Stands in for kernels/common/instructions.cuh, so that g++ builds the real kernels. instructions.cpp has the definitions.
 // It includes no header, because NVRTC has none to offer either.
 
 #define DEVICE inline

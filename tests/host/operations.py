@@ -5,7 +5,8 @@ import contextlib
 import numpy as np
 
 import wkv7cupy
-from wkv7cupy import _interface, _operations
+from wkv7cupy import _arrays
+from wkv7cupy._operators.wkv7 import SUMMARIZE, SUMMARIZE_ADJOINT
 
 TOKENS = "rwkvab"
 
@@ -61,9 +62,7 @@ def states(machine, x, **options):
 
 def summarize(machine, x, *, decay, kernel, adjoint=False):
     """What the ranks of `wkv7cupy.distributed` exchange."""
-    operation, names = ("summarize_adjoint", [*"rwab", "dy"]) if adjoint else ("summarize", "wkvab")
+    operator = SUMMARIZE_ADJOINT if adjoint else SUMMARIZE
     with placed(machine, x) as x:
-        kind, tokens = _interface.kind_of("w", x["w"]), [x[name] for name in names]
-        problem = kind.check(operation, tokens, None, decay, x.get("mask"), kernel=kernel)
-        summary = getattr(_operations, operation)(kind, problem, tokens, x.get("mask"))
+        summary = _arrays.call(operator, [x.get(spec.name) for spec in operator.inputs], decay, kernel)["summary"]
     return machine.memory.read(summary)

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import pytest
 
-from wkv7cupy._problem import TILE_CAPABILITY, Device
+from wkv7cupy._cuda.device import Device
 
 from . import cases, operations
 from .emulator import Emulator
 
+TILE_CAPABILITY = 80
 PLACES = ["host", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 

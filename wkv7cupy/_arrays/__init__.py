@@ -1,19 +1,33 @@
-"""One front end for each kind of array. `kind.py` says what a front end provides."""
+"""One front end for each kind of array. They know arrays and autodiff, and no operator by name."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._checks import type_name
+from .._core.operator import Operator
+from .._core.values import type_name
 from . import dlpack
-from .kind import Kind
+from .front_end import FrontEnd
 from .numpy import KIND as NUMPY
 
 
-def kind_of(name: str, x: Any) -> Kind:
+def call(operator: Operator, arrays: Sequence[Any], *options: Any) -> dict[str, Any]:
+    """Return an operator's results by name. The front end adds the flag "save", where there is one."""
+    kind = kind_of(operator.inputs[0].name, arrays[0])
+    return kind.call(operator, kind.adopt(operator, arrays), options)
+
+
+def vjp(operator: Operator, arrays: Sequence[Any], *options: Any) -> tuple[dict[str, Any], Callable[..., dict]]:
+    """Also return a function from the results' gradients, in order, to the inputs', by the inputs' names."""
+    kind = kind_of(operator.inputs[0].name, arrays[0])
+    return kind.vjp(operator, kind.adopt(operator, arrays), options)
+
+
+def kind_of(name: str, x: Any) -> FrontEnd:
     """Return the front end for `x`. Whoever holds a library's array has imported that library, so we need not."""
     if hasattr(type(x), "__torch_dispatch__"):  # torch.compile traces this, and cannot safely trace `sys.modules`
         import wkv7cupy._arrays.torch as torch_arrays

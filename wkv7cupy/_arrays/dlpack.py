@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import type_name
+from .._core.values import type_name
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 _GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from .. import _cpu, _launch, _operations, _plan
-from .._checks import CPU, Description
-from .._operations import Array, Results
-from .._problem import Problem
-from .._split import CHECKPOINT_TOKENS
+from .._core import execute
+from .._core.checks import CPU, Description
+from .._core.operator import Operator, Problem, Role, shape_of
+from .._core.plan import lay_out
+from .._cuda import launch
 from . import dlpack
-from .kind import Kind
+from .front_end import FrontEnd
 
+Array = Any
 Arrays = dict[str, Array]
 
 
-class Jax(Kind):
+class Jax(FrontEnd):
     """A tracer has no device and JAX checks placement itself, so all of a call's arrays count as on the first's."""
 
     name = "JAX"
     array_type = jax.Array
     widest_integer = "int32"
+    autodiff = "jax.grad or jax.vjp"
 
     def __init__(self, on_gpu: bool) -> None:
         self.on_gpu = on_gpu
@@ -54,42 +57,26 @@ class Jax(Kind):
     def from_numpy(self, values: np.ndarray, like: Array) -> Array:
         return jnp.asarray(values.astype(np.int32))
 
-    def saved_bytes(self, problem: Problem, like: Array) -> int:
-        needed = _plan.saved_bytes(problem) if self.on_gpu else 0
-        return max(needed, 1)  # JAX 0.11's compiler crashes on an empty residual of `shard_map`
+    def saved_bytes(self, needed: int, device: int) -> int:
+        return max(super().saved_bytes(needed, device), 1)  # JAX 0.11 crashes on an empty residual of `shard_map`
 
-    def execute(
-        self, operation: str, problem: Problem, inputs: Arrays, integers: dict[str, int], results: Results
-    ) -> Arrays:
-        step = _Step(operation, problem, tuple(integers.items()), tuple(results.items()), self.on_gpu)
-        return _vary(_compiled(step)(inputs), like=inputs)
+    def call(self, operator: Operator, arrays: Sequence[Array], options: tuple) -> Arrays:
+        if operator.pools:
+            raise TypeError(
+                f"{operator.inputs[0].name} is a JAX array, but those are immutable and {operator.name} works in "
+                "place: use the call that returns its state"
+            )
+        # Now, while indices from the host can still be read.
+        arrays = execute.place_indices(self, operator, execute.check(self, operator, arrays, options), arrays)
+        if operator.backward is None:
+            return self.run(operator, jax.lax.stop_gradient(arrays), options)
+        arrays = jax.tree.map(_gathered, tuple(arrays))
+        return _differentiable(self, operator, options, _vary(arrays, like=arrays))
 
-    def wkv7(
-        self,
-        tokens: Sequence[Array],
-        state: Array | None,
-        decay: str,
-        mask: Array | None,
-        offsets: Array | None,
-        reverse: bool,
-        return_state: bool,
-        kernel: str,
-    ) -> tuple[Array, Array | None]:
-        problem = self.check("forward", tokens, state, decay, mask, offsets, None, kernel, reverse)
-        if offsets is not None:  # now, while those from the host can still be read
-            offsets, _ = _operations.place_offsets(self, problem, offsets, tokens[0])
-        arrays = jax.tree.map(_gathered, (tuple(tokens), state, mask, offsets))
-        return _differentiable(self, problem, return_state, _vary(arrays, like=arrays))
-
-    def states(self, tokens: Sequence[Array], state: Array | None, decay: str, mask: Array | None, every: int) -> Array:
-        problem = self.check("states", tokens, state, decay, mask, every=every)
-        return _operations.states(self, problem, *jax.lax.stop_gradient((tokens, state, mask)))
-
-    def vjp(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError("r is a JAX array, but vjp is for arrays with no autodiff: use jax.grad or jax.vjp on wkv7")
-
-    def advance(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError("r is a JAX array, but those are immutable and advance works in place: use the state of wkv7")
+    def run(self, operator: Operator, arrays: Sequence[Array], options: tuple) -> Arrays:
+        problem, inputs, integers, results = execute.prepare(self, operator, arrays, options)
+        step = _Step(operator, problem, tuple(integers.items()), tuple(results.items()), self.on_gpu)
+        return execute.finish(self, operator, arrays, _vary(_compiled(step)(inputs), like=inputs))
 
 
 _KINDS = Jax(on_gpu=False), Jax(on_gpu=True)
@@ -140,18 +127,19 @@ def _mark_varying(x: Array, axes: tuple[str, ...]) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _differentiable(kind: Jax, problem: Problem, return_state: bool, arrays: tuple) -> tuple[Array, Array | None]:
-    return _operations.forward(kind, problem, *arrays, return_state=return_state, save=False)[:2]
+def _differentiable(kind: Jax, operator: Operator, options: tuple, arrays: tuple) -> Arrays:
+    return kind.run(operator, arrays, (*options, False))
 
 
-def _forward(kind: Jax, problem: Problem, return_state: bool, arrays: tuple) -> tuple[tuple, tuple]:
-    y, final, saved = _operations.forward(kind, problem, *arrays, return_state=return_state, save=True)
-    return (y, final), (*arrays, saved)
+def _forward(kind: Jax, operator: Operator, options: tuple, arrays: tuple) -> tuple[Arrays, tuple]:
+    results = kind.run(operator, arrays, (*options, True))
+    return results, (*arrays, results.pop("saved"))
 
 
-def _backward(kind: Jax, problem: Problem, return_state: bool, kept: tuple, cotangents: tuple) -> tuple:
-    gradients = _operations.backward(kind, problem, *kept, *cotangents)
-    return ((gradients[:6], gradients.state, None, None),)
+def _backward(kind: Jax, operator: Any, options: tuple, kept: tuple, incoming: Arrays) -> tuple:
+    given = (*kept, *(incoming.get(spec.name) for spec in operator.results[:-1]))
+    gradients = kind.run(operator.backward, given, options[: len(operator.options)])
+    return (tuple(gradients.get(f"d{spec.name}") for spec in operator.inputs),)
 
 
 _differentiable.defvjp(_forward, _backward)
@@ -160,11 +148,14 @@ _differentiable.defvjp(_forward, _backward)
 class _Step(NamedTuple):
     """All that is static about one callback."""
 
-    operation: str
+    operator: Operator
     problem: Problem
     integers: tuple[tuple[str, int], ...]
     results: tuple[tuple[str, tuple[tuple[int, ...], str]], ...]
     on_gpu: bool
+
+    def plan(self, device: int) -> Any:
+        return self.operator.plan(self.problem, launch.properties(device), "saved" in dict(self.results))
 
 
 @functools.lru_cache(maxsize=1024)  # with a new callback each time, every eager call would recompile
@@ -183,9 +174,9 @@ def _gpus() -> list[int]:
 
 def _prepare_gpus(step: _Step) -> int:
     """Return the most workspace that a local GPU needs, and compile now, since inside XLA an error is hard to read."""
-    plans = {device: _plan.plan(step.operation, step.problem, _launch.properties(device)) for device in _gpus()}
+    plans = {device: step.plan(device) for device in _gpus()}
     for device, plan in plans.items():
-        _launch.load_at_first_use([launch.program for launch in plan.launches], device)
+        launch.load_at_first_use([each.program for each in plan.launches], device)
     return max(plan.workspace_bytes for plan in plans.values())
 
 
@@ -194,50 +185,60 @@ def _run(step: _Step, context: Any, outputs: tuple[Arrays, Any], inputs: Arrays)
     results, workspace = outputs
     buffers = inputs | results | {"workspace": workspace}
     if not dlpack.is_on_gpu(workspace):
-        _cpu.run(step.operation, step.problem, {name: np.asarray(x) for name, x in buffers.items()})
+        execute.run_on_cpu(step.operator, step.problem, {name: np.asarray(x) for name, x in buffers.items()})
         return
     if not step.on_gpu:
         raise ValueError("wkv7cupy was traced for the CPU but runs on a GPU: make that GPU JAX's default device")
     _, device = workspace.__dlpack_device__()
-    plan = _plan.plan(step.operation, step.problem, _launch.properties(device))
+    plan = step.plan(device)
     arguments = {name: dlpack.address(x) for name, x in buffers.items()} | dict(step.integers)
-    _launch.enqueue(plan.launches, arguments, device, context.stream)
+    launch.enqueue(plan.launches, arguments, device, context.stream)
 
 
 def _mapped(step: _Step, count: int, batched: Sequence[dict[str, bool]], inputs: Arrays) -> tuple[Arrays, Any]:
     """The rule for `vmap`: one call on a batch `count` times as large, where that exists."""
     mapped = {name: x for name, x in inputs.items() if batched[0][name]}
     all_mapped = {name: True for name, _ in step.results}
-    if step.problem.packed:  # whose batch must stay 1
+    # A backward pass that cannot be joined needs what each element would have saved alone.
+    operator, saves = step.operator, "saved" in all_mapped
+    apart = {spec.name for spec in (*operator.inputs, *operator.results) if not _has_rows(spec)}
+    if step.problem.packed or apart & {*mapped, *all_mapped} or (saves and apart & inputs.keys()):
         return jax.lax.map(lambda element: _compiled(step)(inputs | element), mapped), all_mapped
 
     problem, integers = step.problem, dict(step.integers)
+    shared = {name: x for name, x in inputs.items() if name in apart}
     stacked = {name: x if name in mapped else jnp.broadcast_to(x, (count, *x.shape)) for name, x in inputs.items()}
-    shared = {}
-    if integers.get("state_stride") == 0 and "state" not in mapped:
-        shared["state"] = inputs["state"]
-        del stacked["state"]
-    elif integers.get("state_stride") == 0:
-        _, *one = shape = _operations.state_shape(problem)
-        stacked["state"] = jnp.broadcast_to(stacked["state"].reshape(count, 1, *one), (count, *shape))
-        integers["state_stride"] = problem.heads * problem.size**2
+    for spec in operator.inputs:
+        if spec.role is Role.STATE and integers.get(f"{spec.name}_stride") == 0:
+            _, *one = shape = shape_of(spec, problem)
+            if spec.name in mapped:
+                stacked[spec.name] = jnp.broadcast_to(stacked[spec.name].reshape(count, 1, *one), (count, *shape))
+                integers[f"{spec.name}_stride"] = math.prod(one)
+            else:
+                shared[spec.name] = inputs[spec.name]
     joined = step._replace(
         problem=problem._replace(batch=count * problem.batch, sequences=count * problem.sequences),
         integers=tuple(integers.items()),
         results=tuple((name, ((count * shape[0], *shape[1:]), dtype)) for name, (shape, dtype) in step.results),
     )
-    arrays = {name: jax.lax.collapse(x, 0, 2) for name, x in stacked.items()} | shared
-    out = _compiled(joined)(arrays) if not step.on_gpu or _saves_in_rows(problem) else _recomputing(joined, arrays)
+    arrays = {name: jax.lax.collapse(x, 0, 2) for name, x in stacked.items() if name not in shared} | shared
+    in_rows = not step.on_gpu or _saves_in_rows(operator.forward or operator, problem)
+    out = _compiled(joined)(arrays) if in_rows else _recomputing(joined, arrays)
     return {name: out[name].reshape(count, *shape) for name, (shape, _) in step.results}, all_mapped
 
 
-def _saves_in_rows(problem: Problem) -> bool:
-    """Whether joined calls save what each would have alone, end to end: only checkpoints, and a whole number each.
+def _has_rows(spec: Any) -> bool:
+    return spec.axes[:1] in (("batch",), ("sequences",))
+
+
+def _saves_in_rows(operator: Operator, problem: Problem) -> bool:
+    """Whether joined calls save what each would have alone, end to end: one array, in exact proportion to the batch.
 
     Nothing else may be kept under `vmap`, where JAX is free to pick among the rows, as it does for a `cond`.
     """
-    saves_for_each_token = _plan.saved_bytes(problem._replace(batch=1, length=1)) > 0
-    return problem.length % CHECKPOINT_TOKENS == 0 and not saves_for_each_token
+    many = problem._replace(batch=1024 * problem.batch, sequences=1024 * problem.sequences)
+    alone, joined = (lay_out("saved", operator.kept(each))[1] for each in (problem, many))
+    return len(operator.kept(problem)) <= 1 and joined == 1024 * alone
 
 
 def _recomputing(step: _Step, inputs: Arrays) -> Arrays:
@@ -247,9 +248,11 @@ def _recomputing(step: _Step, inputs: Arrays) -> Arrays:
         shape, dtype = results.pop("saved")
         unsaved = jnp.full(shape, 0xFF, dtype)  # NaN in every float format, in case it is read outside `vmap`
         return _compiled(step._replace(results=tuple(results.items())))(inputs) | {"saved": unsaved}
-    if "saved" in inputs:
-        saved = (Jax(on_gpu=True).saved_bytes(step.problem, None),), "uint8"
-        forward = step._replace(operation="forward", results=(("y", results["dv"]), ("saved", saved)))
-        given = {name: x for name, x in inputs.items() if name not in ("saved", "dy", "dfinal")}
-        inputs = inputs | {"saved": _compiled(forward)(given)["saved"]}
+    if "saved" in inputs and (forward := step.operator.forward):
+        given = {spec.name: inputs[spec.name] for spec in forward.inputs if spec.name in inputs}
+        arrays = [given.get(spec.name) for spec in forward.inputs]
+        options = (*forward.options, *(flag == "save" for flag in forward.flags))
+        shapes = execute.result_shapes(_KINDS[True], forward, step.problem, arrays, options)
+        repeated = step._replace(operator=forward, results=tuple(shapes.items()))
+        inputs = inputs | {"saved": _compiled(repeated)(given)["saved"]}
     return _compiled(step)(inputs)

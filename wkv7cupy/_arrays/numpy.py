@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 
-from .._checks import CPU, Description
+from .._core.checks import CPU, Description
+from .._core.kind import EagerKind
 from . import dlpack
-from .kind import EagerKind
+from .front_end import FrontEnd
 
 
 @functools.cache
@@ -20,12 +20,12 @@ def dtype_name(dtype: np.dtype) -> str:
     return dtype.name
 
 
-class NumPy(EagerKind):
+class NumPy(FrontEnd, EagerKind):
     name = "NumPy"
     array_type = np.ndarray
 
-    def adopt(self, *arguments: Any) -> Sequence[Any]:
-        return [dlpack.to_numpy(x) if dlpack.is_foreign(x) and not dlpack.is_on_gpu(x) else x for x in arguments]
+    def view(self, x: Any) -> Any:
+        return x if dlpack.is_on_gpu(x) else dlpack.to_numpy(x)
 
     def describe(self, x: np.ndarray) -> Description:
         return x.shape, dtype_name(x.dtype), CPU
@@ -49,15 +49,11 @@ class NumPy(EagerKind):
     def address(self, x: np.ndarray) -> int:
         return x.ctypes.data
 
-    def strides(self, x: np.ndarray) -> tuple[int, ...]:
-        return tuple(stride // x.itemsize for stride in x.strides)
-
     def stream(self, device: int) -> int:
         return 0
 
-    def check_writable(self, name: str, x: np.ndarray) -> None:
-        if not x.flags.writeable:
-            raise ValueError(f"{name} is read-only, but is updated in place")
+    def why_unwritable(self, x: np.ndarray) -> str | None:
+        return None if x.flags.writeable else "read-only"
 
 
 KIND = NumPy()

@@ -5,15 +5,19 @@ The scratch tensor `s` holds what the forward pass saves. Where that does not fi
 
 import functools
 from collections.abc import Sequence
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _operations
-from .._arrays.torch_operators import run_backward, run_forward
-from .._arrays.torch_tensors import TENSORS, Tensors
-from .._problem import Problem
+from .._arrays.torch.operators import run
+from .._arrays.torch.tensors import TENSORS
+from .._core.execute import ALIGNMENT, check, result_shapes
+from .._core.operator import Operator, shape_of
+from .._operators.wkv7 import BACKWARD, FORWARD
+from .._operators.wkv7.problem import STATE
+
+_OPTIONS = "loglog", "auto", False
 
 
 @functools.cache
@@ -27,12 +31,10 @@ def register_ops() -> None:
 def _forward(
     _state: Tensor, w: Tensor, q: Tensor, k: Tensor, v: Tensor, z: Tensor, a: Tensor, y: Tensor, s: Tensor, sa: Tensor
 ) -> None:
-    tokens = (q, w, k, v, z, a)
-    problem = _check(tokens, _state, s, y=(y, v))
-    saved = _saved_within(s, problem)
-    kind = _Into({"y": y} if saved is None else {"y": y, "saved": saved})
-    _, final, _ = run_forward(kind, *tokens, _state, None, None, "loglog", "auto", False, True, saved is not None)
-    _state.copy_(cast(Tensor, final))
+    arrays = (q, w, k, v, z, a, _state, None, None)
+    saved = _check(arrays, _state, s, y=(y, v))
+    targets = {"y": y} if saved is None else {"y": y, "saved": saved}
+    _state.copy_(_run_into(targets, FORWARD, arrays, (*_OPTIONS, True, saved is not None))["final"])
 
 
 def _backward(
@@ -53,55 +55,37 @@ def _backward(
     dz: Tensor,
     da: Tensor,
 ) -> None:
-    tokens = (q, w, k, v, z, a)
-    problem = _check(
-        tokens, _state, s, dy=(dy, v), dw=(dw, w), dq=(dq, q), dk=(dk, k), dv=(dv, v), dz=(dz, z), da=(da, a)
+    arrays = (q, w, k, v, z, a, _state, None, None)
+    saved = _check(
+        arrays, _state, s, dy=(dy, v), dw=(dw, w), dq=(dq, q), dk=(dk, k), dv=(dv, v), dz=(dz, z), da=(da, a)
     )
-    kind = _Into({"dr": dq, "dw": dw, "dk": dk, "dv": dv, "da": dz, "db": da})
-    run_backward(kind, *tokens, _state, None, None, "loglog", "auto", False, _saved_within(s, problem), dy, None)
+    targets = {"dr": dq, "dw": dw, "dk": dk, "dv": dv, "da": dz, "db": da}
+    _run_into(targets, BACKWARD, (*arrays, saved, dy, None), _OPTIONS)
 
 
-def _check(tokens: Sequence[Tensor], state: Tensor, s: Tensor, **pairs: tuple[Tensor, Tensor]) -> Problem:
-    """Each of `pairs` is a tensor and the input that it must resemble."""
-    problem = TENSORS.check("forward", tokens, state, "loglog")
-    if state.shape != (shape := _operations.state_shape(problem)):
+def _check(arrays: Sequence[Any], state: Tensor, s: Tensor, **pairs: tuple[Tensor, Tensor]) -> Tensor | None:
+    """Return the part of `s` for what is saved, if that fits. A pair is a tensor and the input that it resembles."""
+    problem = check(TENSORS, FORWARD, arrays, _OPTIONS)
+    if state.shape != (shape := shape_of(STATE, problem)):
         raise ValueError(f"_state has shape {tuple(state.shape)}, but must be [B, H, N, N] = {shape}")
     for name, x in (("_state", state), ("s", s)):
-        if x.dtype != torch.float32 or x.device != tokens[0].device:
-            raise TypeError(f"{name} is {x.dtype} on {x.device}, but must be torch.float32 on {tokens[0].device}")
+        if x.dtype != torch.float32 or x.device != arrays[0].device:
+            raise TypeError(f"{name} is {x.dtype} on {x.device}, but must be torch.float32 on {arrays[0].device}")
     for name, (x, like) in pairs.items():
         if TENSORS.describe(x) != TENSORS.describe(like):
             raise ValueError(
                 f"{name} is {x.dtype} {tuple(x.shape)} on {x.device}, "
                 f"but must be {like.dtype} {tuple(like.shape)} on {like.device}"
             )
-    return problem
-
-
-def _saved_within(s: Tensor, problem: Problem) -> Tensor | None:
-    count = TENSORS.saved_bytes(problem, s)
+    (count,), _ = result_shapes(TENSORS, FORWARD, problem, arrays, (*_OPTIONS, False, True))["saved"]
     return s.view(-1).view(torch.uint8)[:count] if s.is_contiguous() and 0 < count <= s.nbytes else None
 
 
-class _Into(Tensors):
-    """Puts results in the given tensors, with no copy where a kernel can write to those directly."""
-
-    def __init__(self, targets: dict[str, Tensor]) -> None:
-        self.targets = targets
-
-    def execute(
-        self,
-        operation: str,
-        problem: Problem,
-        inputs: dict[str, Tensor],
-        integers: dict[str, int],
-        results: _operations.Results,
-    ) -> dict[str, Tensor]:
-        targets = {name: x for name, x in self.targets.items() if name in results}
-        direct = {name: self.dense(x, results[name][1], _operations.TOKEN_ALIGNMENT) for name, x in targets.items()}
-        others = {name: result for name, result in results.items() if name not in direct}
-        out = super().execute(operation, problem, inputs | direct, integers, others)
-        for name, x in targets.items():
-            if direct[name] is not x:
-                x.copy_(direct[name])
-        return out | targets
+def _run_into(targets: dict[str, Tensor], operator: Operator, arrays: Sequence[Any], options: tuple) -> dict:
+    """Put results in the given tensors, with no copy where a kernel can write to those directly."""
+    direct = {name: TENSORS.dense(x, TENSORS.describe(x)[1], ALIGNMENT) for name, x in targets.items()}
+    results = run(operator, arrays, options, direct)
+    for name, x in targets.items():
+        if direct[name] is not x:
+            x.copy_(direct[name])
+    return results

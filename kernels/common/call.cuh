@@ -1,0 +1,53 @@
+// The one argument of the WKV7 kernels. Python reads its fields from the declaration below.
+#pragma once
+#include "common/block.cuh"
+
+constexpr int N = HEAD_SIZE;
+constexpr int CHECKPOINT_TOKENS = 64;
+
+enum class DecayForm : int { factor, log, loglog, logit };
+
+// One entry of a packed batch's schedule. A negative sequence marks an unused entry.
+struct Job {
+  int sequence, part;
+};
+
+// Arrays that a call does not use are null.
+struct Call {
+  // [B, T, H, N]; w and dw are float32 if `wide_w`
+  const Element *r, *w, *k, *v, *a, *b, *dy;
+  Element *y, *dr, *dw, *dk, *dv, *da, *db;
+  // [sequences, H, N, N]
+  const float *state, *dfinal;
+  float *final, *dstate;
+  float* pool;     // [pool_size, H, N, N], in place of `state` and `final`
+  float* history;  // [B, T / every, H, N, N]
+  float* summary;  // [B, H, 2N, N]
+  const u8* mask;
+  const void *offsets, *slots;
+
+  // What one launch leaves for another, in its own family's types.
+  void* checkpoints;  // [B T / CHECKPOINT_TOKENS, H, N, N]
+  void *u, *x;        // [B, T, H, N]: S a, and its gradient
+  float* segments;    // [split_jobs, H, 2N, N]: each segment's summary, then its starting state
+  Job* schedule;      // [jobs]
+  float* relayed;     // [sequences, H, N, N]: in a relay, the state that one leg leaves for the next
+  int* arrivals;      // [sequences, H]: how many warps have finished their legs
+  int* tickets;       // how many of a relay's blocks have started
+
+  i64 state_stride, pool_stride, pool_size, offsets_wide, slots_wide;
+  int length, heads, sequences;
+  DecayForm decay;
+  int wide_w, reverse, every;
+  int longest_unsplit, segment_length;  // a longer sequence runs as segments, or as legs, of this length
+  int jobs, split_jobs;
+  int stepped;  // scan/step.cu takes the sequences of one token
+};
+
+// For w and dw, if `wide_w`.
+DEVICE const float* wide(const Element* array) { return reinterpret_cast<const float*>(array); }
+
+DEVICE float* wide(Element* array) { return reinterpret_cast<float*>(array); }
+
+// Where an element lies in one head's state.
+DEVICE int state_offset(int value, int key) { return value * N + key; }

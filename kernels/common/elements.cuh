@@ -1,0 +1,57 @@
+// The element types of token arrays, on every GPU and without CUDA's headers.
+#pragma once
+#include "common/instructions.cuh"
+
+struct bf16 {
+  u16 bits;
+};
+
+struct f16 {
+  u16 bits;
+};
+
+DEVICE float to_float(float x) { return x; }
+
+DEVICE float to_float(bf16 x) { return as_float(u32(x.bits) << 16); }
+
+DEVICE float to_float(f16 x) { return f16_to_float(x.bits); }
+
+DEVICE float pair_member(bf16, u32 pair, bool second) { return as_float(second ? pair & 0xffff0000 : pair << 16); }
+
+DEVICE float pair_member(f16, u32 pair, bool second) { return f16_to_float(u16(second ? pair >> 16 : pair)); }
+
+template <class T>
+DEVICE T from_float(float x) {
+  return x;
+}
+
+template <>
+DEVICE bf16 from_float<bf16>(float x) {
+#if CAPABILITY >= 80
+  return {u16(pack_bf16(x, 0))};
+#else
+  u32 bits = as_bits(x);
+  return {u16(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};  // to nearest, ties to even
+#endif
+}
+
+template <>
+DEVICE f16 from_float<f16>(float x) {
+  return {float_to_f16(x)};
+}
+
+// Neighbours in memory that move in one instruction.
+template <class T, int COUNT>
+struct alignas(sizeof(T) * COUNT) Vector {
+  T x[COUNT];
+};
+
+template <int COUNT, class T>
+DEVICE Vector<T, COUNT>& vector_at(T* first) {
+  return *reinterpret_cast<Vector<T, COUNT>*>(first);
+}
+
+template <int COUNT, class T>
+DEVICE Vector<T, COUNT> vector_at(const T* first) {
+  return *reinterpret_cast<const Vector<T, COUNT>*>(first);
+}

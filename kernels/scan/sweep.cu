@@ -1,0 +1,192 @@
+// Carries value rows of the state through a sequence, token by token in float32 (scan/lines.cuh has the equations).
+//
+//   forward    S from the first token on: writes y, the final state, and what the backward pass keeps
+//   HISTORY    the same, writing only the state after every so many tokens
+//   ADJOINT    dS from the last token back: writes dv, x and the initial state's gradient
+//
+// Asked for a summary, it carries a second set of rows from the identity, fed nothing, and writes only [Z; M].
+// Rows are independent: each team of consumers owns a few, and the producers move tokens in and out (scan/staging.cuh).
+#include "scan/staging.cuh"
+
+struct Stage {
+  alignas(16) float r[CHUNK][PADDED], d[CHUNK][PADDED], k[CHUNK][PADDED], a[CHUNK][PADDED], b[CHUNK][PADDED];
+  float input[CHUNK][OWNED];   // v or dy
+  float solved[CHUNK][OWNED];  // u or x
+  // y or dv, in the team members' parts: nothing waits for their sum, so it is cheaper to add them on the way out.
+  float output[TEAM][CHUNK * OWNED + 16];
+};
+
+using Shared = Stages<Stage>;
+
+struct Inputs {
+  Incoming<Element, PADDED> r, k, a, b;
+  IncomingDecay<PADDED> w;
+  Incoming<Element, OWNED> input;
+
+  DEVICE void fetch(const Call& call, const Tokens& tokens, const Element* values, int first_value) {
+    if (is_whole(tokens)) {
+      load<true>(call, tokens, values, first_value);
+    } else {
+      load<false>(call, tokens, values, first_value);
+    }
+  }
+
+  template <bool WHOLE>
+  DEVICE void load(const Call& call, const Tokens& tokens, const Element* values, int first_value) {
+    a.fetch<WHOLE>(call.a, tokens);
+    b.fetch<WHOLE>(call.b, tokens);
+    w.fetch<WHOLE>(call, tokens);
+    if (call.r) r.fetch<WHOLE>(call.r, tokens);
+    if (call.k) k.fetch<WHOLE>(call.k, tokens);
+    if (values) input.fetch<WHOLE>(values, tokens, first_value);
+  }
+
+  DEVICE void deposit(const Call& call, Stage& chunk) const {
+    r.deposit(chunk.r);
+    k.deposit(chunk.k);
+    a.deposit(chunk.a);
+    b.deposit(chunk.b);
+    w.deposit(call, chunk.d);
+    input.deposit(chunk.input);
+  }
+};
+
+DEVICE Results step(StateLines& S, Stage& chunk, int t) {
+  TokenShares token = {own_share(chunk.r[t]), own_share(chunk.d[t]), own_share(chunk.k[t]), own_share(chunk.a[t]),
+                       own_share(chunk.b[t])};
+  Lines input = own_lines(chunk.input[t]);
+  return ADJOINT ? adjoint_token(S, token, input) : forward_token(S, token, input);
+}
+
+DEVICE void leave(const Results& results, Stage& chunk, int t) {
+  if (member_index() == 0) own_lines(chunk.solved[t]) = results.solved;
+  own_lines(chunk.output[member_index()] + t * OWNED) = results.output;
+}
+
+// No load may pass a store, so each token's results wait for the next token's loads. All eight tokens unrolled would
+// not fit the instruction cache.
+DEVICE void take_whole_chunk(StateLines& S, Stage& chunk) {
+  constexpr int GROUP = 4;
+  ROLLED
+  for (int first = 0; first < CHUNK; first += GROUP) {
+    auto token = [&](int i) { return ADJOINT ? CHUNK - 1 - first - i : first + i; };
+    Results results[GROUP];
+    UNROLL
+    for (int i = 0; i <= GROUP; i++) {
+      if (i < GROUP) results[i] = step(S, chunk, token(i));
+      if (i > 0) leave(results[i - 1], chunk, token(i - 1));
+    }
+  }
+}
+
+DEVICE void drain(const Call& call, const Tokens& tokens, Stage& chunk, int first_value) {
+  Element* outputs = ADJOINT ? call.dv : call.y;
+  float* solved = static_cast<float*>(ADJOINT ? call.x : call.u);
+  each_run<OWNED>([&](int, int t, int column) {
+    if (t >= tokens.count || !real_channel<OWNED>(first_value + column)) return;
+    i64 at = tokens.at(t, first_value + column);
+    if (solved) vector_at<RUN>(solved + at) = vector_at<RUN>(&chunk.solved[t][column]);
+    if (!outputs) return;
+    Vector<float, RUN> parts[TEAM];
+    UNROLL
+    for (int member = 0; member < TEAM; member++)
+      parts[member] = vector_at<RUN>(chunk.output[member] + t * OWNED + column);
+    Vector<Element, RUN> output;
+    UNROLL
+    for (int j = 0; j < RUN; j++) {
+      // In the order of team_sum, so that scan/step.cu gives the same bits.
+      auto pair = [&](int member) { return parts[member].x[j] + parts[member + 1].x[j]; };
+      output.x[j] = from_float<Element>(tokens.live(t) ? (pair(0) + pair(2)) + (pair(4) + pair(6)) : 0);
+    }
+    vector_at<RUN>(outputs + at) = output;
+  });
+}
+
+// Where the state after `taken` tokens goes, if anywhere.
+DEVICE float* history_entry(const Call& call, const Piece& piece, int taken) {
+  if (taken % call.every) return nullptr;
+  i64 entry = i64(piece.sequence) * (call.length / call.every) + taken / call.every - 1;
+  return call.history + (entry * call.heads + piece.head) * N * N;
+}
+
+struct Sweep {
+  const Call& call;
+  const Piece& piece;
+  Shared& ring;
+  int chunks, first_value;
+  bool from_identity;
+
+  DEVICE int chunk_of(int turn) const { return ADJOINT ? chunks - 1 - turn : turn; }
+
+  DEVICE void produce() const {
+    auto tokens_of = [&](int turn) { return piece.chunk<CHUNK>(call, chunk_of(turn)); };
+    const Element* values = from_identity ? nullptr : ADJOINT ? call.dy : call.v;
+    Inputs inputs = {};  // a summary lacks some
+    inputs.fetch(call, tokens_of(0), values, first_value);
+    ROLLED
+    for (int turn = 0; turn < chunks + STAGES; turn++) {
+      Stage& chunk = ring[turn];
+      if (turn >= STAGES) {
+        ring.used.await(turn - STAGES);
+        if (!HISTORY) drain(call, tokens_of(turn - STAGES), chunk, first_value);
+      }
+      if (turn >= chunks) continue;
+      inputs.deposit(call, chunk);
+      ring.filled.post(turn);
+      inputs.fetch(call, tokens_of(turn + 1), values, first_value);
+    }
+  }
+
+  DEVICE void carry() const {
+    int top = first_value + team_index() * LINES;
+    StateLines S;
+    S.load_rows(piece.start(call, ADJOINT, SLICES * GROUP_WARPS), top);
+    if (from_identity) S.each([&](float& s, int l, int i) { s = top + l == place_of(i); });
+
+    ROLLED
+    for (int turn = 0; turn < chunks; turn++) {
+      Stage& chunk = ring[turn];
+      int first = chunk_of(turn) * CHUNK, left = piece.length - first;
+      if (!ADJOINT && call.checkpoints && first % CHECKPOINT_TOKENS == 0 && piece.has_checkpoint(first)) {
+        S.store_rows(piece.checkpoint<float>(call, first), top);
+      }
+      ring.filled.await(turn);
+      if (left >= CHUNK && !HISTORY) {
+        take_whole_chunk(S, chunk);
+      } else {
+        ROLLED
+        for (int i = 0; i < min(left, CHUNK); i++) {
+          int t = ADJOINT ? left - 1 - i : i;
+          Results results = step(S, chunk, t);
+          if (HISTORY) {
+            S.store_rows(history_entry(call, piece, first + t + 1), top);
+          } else {
+            leave(results, chunk, t);
+          }
+        }
+      }
+      ring.used.post(turn);
+    }
+    S.store_rows(call.summary ? piece.sequence_summary(call) + from_identity * N * N : piece.end(call, ADJOINT), top);
+    piece.release_next_leg(call);
+  }
+};
+
+KERNEL(THREADS, RESIDENT_BLOCKS) scan_sweep(const Call call) {
+  u32 work = claim_work(call);
+  Piece piece = call.summary ? locate(call, work, 2 * SLICES, ADJOINT) : locate(call, work, SLICES, ADJOINT);
+  if (piece.stepped(call)) return;
+  if (!piece.runs(call)) return piece.blank(call, ADJOINT ? call.dv : call.y);
+  Sweep sweep = {call,
+                 piece,
+                 shared<Shared>(),
+                 ceil_div(piece.length, CHUNK),
+                 piece.slice % SLICES * OWNED,
+                 piece.slice >= SLICES};
+  sweep.ring.open();
+  if (is_producer()) {
+    sweep.produce();
+  } else {
+    sweep.carry();
+  }
+}

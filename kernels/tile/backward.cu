@@ -1,0 +1,46 @@
+// The tile backward pass (tile/backward.cuh) on WKV7's own inputs and gradients, which move as they are.
+#include "tile/formats.cuh"
+#include "tile/backward.cuh"
+
+struct Io {
+  using Shared = Rings;
+
+  const Call& call;
+
+  // The whole block makes this, and then meets.
+  DEVICE Io(const Call& call, const Piece&, Shared&) : call(call) {}
+
+  // For a piece that does not run.
+  DEVICE static void blank(const Call& call, const Piece& piece) {
+    piece.blank(call, call.dv);
+    piece.blank_key_gradients(call);
+  }
+
+  // Leaves r, w, k, a and b as `Format` says, and v and dy in bf16.
+  DEVICE void make_operands(Slot& slot, const Tokens& tokens) const {
+    if (!call.wide_w) slot.w.fetch(call.w, tokens);
+    slot.keys.r.fetch(call.r, tokens);
+    slot.keys.k.fetch(call.k, tokens);
+    slot.keys.a.fetch(call.a, tokens);
+    slot.keys.b.fetch(call.b, tokens);
+    slot.v.fetch(call.v, tokens);
+    slot.dy.fetch(call.dy, tokens);
+    commit_copies();
+    await_copies<0>();
+    slot.v.round_to_bf16();
+    slot.dy.round_to_bf16();
+  }
+
+  // For a warp of the values, and its block of the slot's dv.
+  DEVICE static void leave_dv(Block<N, true> block, const Accumulator& dv) { block.store(pack<Element>(dv)); }
+
+  DEVICE void drain(Slot& slot, const Tokens& tokens) const {
+    drain_key_gradients<32>(call, tokens, slot.keys, slot.w, 0);
+    slot.dv.drain(call.dv, tokens);
+  }
+
+  // For each producer, after its last chunk.
+  DEVICE void finish() const {}
+};
+
+KERNEL(THREADS, RESIDENT_BLOCKS) tile_backward(const Call call) { backward<Io>(call); }

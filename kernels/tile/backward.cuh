@@ -1,0 +1,191 @@
+// The whole backward pass for heads of up to 64 channels: each input is read once and each gradient written once.
+//
+// A block takes a piece from its end to its start, in windows of the four chunks between two checkpoints. Three kinds
+// of warp work at once, each on what the one before has left in shared memory:
+//
+//   producers   each fetches and prepares one chunk of a window, and later writes its gradients out (tile/prepare.cuh)
+//   values      each replays 16 value rows of S from the checkpoint, then takes those of dS back through the chunks,
+//               handing over S, G, U and X for each (tile/steps.cuh)
+//   keys        each turns 16 key columns of those into dr, dw, dk, da and db (tile/gradients.cuh)
+//
+// How a chunk's operands are made and its results leave is up to the kernel's `Io`. tile/backward.cu has the plain one.
+#pragma once
+#include "common/ring.cuh"
+#include "tile/gradients.cuh"
+#include "tile/steps.cuh"
+
+constexpr int WINDOW = CHECKPOINT_TOKENS / CHUNK, BLOCKS = N / 16;
+static_assert(THREADS / 32 == WINDOW + 2 * BLOCKS && BLOCKS <= 4, "a warp for each chunk, 16 values and 16 keys");
+
+struct Slot {
+  KeyTiles<N> keys;
+  Tile<N> w, v, dy, dv;
+  Matrices matrices;
+};
+
+struct Handover {
+  Tile<N> S[BLOCKS], G[BLOCKS];  // [value, key]
+  Tile<N> u, x;
+  MatrixGradients dM;
+};
+
+struct Rings {
+  // Whole windows change hands, so that the producers run in step and share what the instruction cache fetches.
+  Ring<Slot[WINDOW], WINDOWS, WINDOW, BLOCKS> windows;
+  Ring<Handover, HANDOVERS, BLOCKS, BLOCKS> handovers;
+};
+
+// A warp's rows of the state before each chunk of a window, and of each chunk's U.
+struct Replay {
+  Snapshot S[WINDOW];
+  Fragment U[WINDOW];
+};
+
+// Rounds count the windows, and visits the chunks, from the piece's end.
+template <class Io>
+struct Backward {
+  const Call& call;
+  const Piece& piece;
+  Rings& memory;
+  int rounds;
+
+  DEVICE int first_token(int round) const { return (rounds - 1 - round) * CHECKPOINT_TOKENS; }
+
+  DEVICE Tokens tokens_of(int round, int i) const {
+    return piece.chunk<CHUNK>(call, (rounds - 1 - round) * WINDOW + i);
+  }
+
+  DEVICE void produce(Io io, int i) const {
+    ROLLED
+    for (int round = 0; round < rounds + WINDOWS; round++) {
+      Slot& slot = memory.windows[round][i];
+      if (round >= WINDOWS) {
+        Tokens finished = tokens_of(round - WINDOWS, i);
+        memory.windows.used.await(round - WINDOWS);
+        io.drain(slot, finished);
+      }
+      if (round >= rounds) continue;
+      Tokens tokens = tokens_of(round, i);
+      io.make_operands(slot, tokens);
+      prepare(call, tokens, slot.keys, slot.w, slot.matrices);
+      memory.windows.filled.post(round);
+    }
+    io.finish();
+  }
+
+  DEVICE bool has_checkpoint(int round) const { return round < rounds && piece.has_checkpoint(first_token(round)); }
+
+  DEVICE Snapshot recall(int round, int warp) const {
+    Snapshot S = {};
+    if (!has_checkpoint(round)) return S;
+    bf16* checkpoint = piece.checkpoint<bf16>(call, first_token(round));
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++) S.block[j] = checkpoint_block(checkpoint, warp, j);
+    return S;
+  }
+
+  // `strong` has a bit for each chunk.
+  DEVICE Replay replay(StateRows S, int round, int warp, u32 strong) const {
+    Replay kept;
+    UNROLL
+    for (int i = 0; i < WINDOW; i++) {
+      Slot& slot = memory.windows[round][i];
+      Fragment V = slot.v[warp].transposed().load();
+      Step step = read_state<false>(S, V, slot.keys, slot.matrices);
+      kept.S[i] = step.snapshot;
+      kept.U[i] = step.solved;
+      if (i < WINDOW - 1) update_state(S, V, step.solved, slot.keys, strong >> i & 1);
+    }
+    return kept;
+  }
+
+  DEVICE static void hand_over(Tile<N>& rows, const Snapshot& state) {
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++) rows[j].store(state.block[j]);
+  }
+
+  // Returns the next round's checkpoint, which it asks for as soon as there are registers to spare.
+  DEVICE Snapshot take_back(StateRows& dS, const StateRows& S, int round, int warp, u32 strong) const {
+    Replay kept = replay(S, round, warp, strong);
+    Snapshot next;
+    UNROLL
+    for (int i = WINDOW - 1; i >= 0; i--) {
+      int visit = round * WINDOW + WINDOW - 1 - i;
+      Slot& slot = memory.windows[round][i];
+      Handover& to = memory.handovers[visit];
+      if (visit >= HANDOVERS) memory.handovers.used.await(visit - HANDOVERS);
+      hand_over(to.S[warp], kept.S[i]);
+      to.u[warp].transposed().store(kept.U[i]);
+      if (i == 1) next = recall(round + 1, warp);
+      Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices, strong >> i & 1);
+      hand_over(to.G[warp], step.snapshot);
+      to.x[warp].transposed().store(step.solved);
+      Io::leave_dv(slot.dv[warp].transposed(), step.output);
+      memory.handovers.filled.post(visit);
+    }
+    return next;
+  }
+
+  DEVICE void carry_values(int warp) const {
+    Snapshot checkpoint = recall(0, warp);
+    StateRows S, dS;
+    dS.load(piece.start(call, true, BLOCKS), 16 * warp);
+    ROLLED
+    for (int round = 0; round < rounds; round++) {
+      UNROLL
+      for (int j = 0; j < BLOCKS; j++) S.block[j] = unpack(checkpoint.block[j]);
+      if (!has_checkpoint(round)) S.load(piece.sequence_start(call, false), 16 * warp);
+      memory.windows.filled.await(round);
+      // With no branch inside a window, its loads overlap its products.
+      u32 strong = Format::MAY_BE_STRONG ? vote(memory.windows[round][lane_index() % WINDOW].keys.strong) : 0;
+      checkpoint = strong == 0 ? take_back(dS, S, round, warp, 0) : take_back(dS, S, round, warp, strong);
+    }
+    dS.store(piece.end(call, true), 16 * warp);
+    piece.release_next_leg(call);
+  }
+
+  DEVICE void find_key_gradients(const Tokens& tokens, Slot& slot, Handover& from, int warp) const {
+    bool strong = Format::MAY_BE_STRONG && vote(slot.keys.strong);
+    KeyGradients<N> gradients = {call, tokens, slot.keys, slot.w, warp, 16 * warp};
+    MatrixGradientSums<BLOCKS> dM = {warp};
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++) {
+      ValueOperands values = {from.u[j], slot.v[j], from.x[j], slot.dy[j]};
+      dM.add(values);
+      gradients.add_state_terms(from.S[j][warp].transposed().load(), from.G[j][warp].transposed().load(), values);
+    }
+    KeyOperands operands = load_operands(slot.keys, warp);
+    dM.store(from.dM);
+    ChunkDecays decays = read_decays(call, tokens, slot.w, warp, 16 * warp);
+    sync_group<BLOCKS>();
+    if (!strong) return gradients.finish_mild(operands, decays, from.dM);
+    gradients.finish_strong(from.dM);
+  }
+
+  DEVICE void finish_keys(int warp) const {
+    ROLLED
+    for (u32 visit = 0; visit < rounds * WINDOW; visit++) {
+      int round = visit / WINDOW, i = WINDOW - 1 - visit % WINDOW;
+      Tokens tokens = tokens_of(round, i);
+      memory.handovers.filled.await(visit);
+      find_key_gradients(tokens, memory.windows[round][i], memory.handovers[visit], warp);
+      memory.handovers.used.post(visit);
+      if (i == 0) memory.windows.used.post(round);
+    }
+  }
+};
+
+template <class Io, class Arguments>
+DEVICE void backward(const Arguments& call) {
+  Piece piece = locate(call, claim_work(call), 1, true);
+  if (!piece.runs(call)) return Io::blank(call, piece);
+  auto& memory = shared<typename Io::Shared>();
+  Io io(call, piece, memory);
+  memory.windows.open();
+  memory.handovers.open();
+  Backward<Io> backward = {call, piece, memory, ceil_div(piece.length, CHECKPOINT_TOKENS)};
+  int warp = warp_index();
+  if (warp < WINDOW) return backward.produce(io, warp);
+  if (warp >= WINDOW + BLOCKS) return backward.finish_keys(warp - WINDOW - BLOCKS);
+  backward.carry_values(warp - WINDOW);
+}

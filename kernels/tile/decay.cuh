@@ -1,0 +1,151 @@
+// The decays of one chunk, and the operands that they scale.
+//
+// With P_t the product of the decays up to and including token t, and P that of the whole chunk, the operands are
+//
+//   mild chunk      R = r P_t    A = a P_(t-1)    B = b / P_t      K = k / P_t
+//   strong chunk    R = r P_t    A = a P_(t-1)    B = b P / P_t    K = k P / P_t
+//
+// A chunk is mild when every d is above 2^-5, as in any RWKV-7 model, so that 1 / P_t stays below 2^80. In a strong
+// chunk P / P_t is multiplied out and nothing is divided, which is slower but holds down to d = 0.
+//
+// The kernel includes its `Format` first (tile/formats.cuh).
+#pragma once
+#include "common/decay.cuh"
+#include "tile/tiles.cuh"
+
+// The decays of 16 channels, [channel, token]. The tensor cores sum their logarithms, in f16: that is more precise than
+// a bf16 w, and keeps a d near 1 as well as float32 does.
+struct ChunkDecays {
+  Fragment log_d;
+  Accumulator slope;  // d(ln d)/dw
+
+  // Whether this lane holds a d of 2^-5 or less, or NaN. The base is such that those are the logarithms of 2 or more in
+  // size, which are the numbers whose exponent has its top bit set:
+  //
+  //     an f16:   sign | e e e e e | 10 bits of fraction
+  //                      ^ bit 14
+  DEVICE bool strong() const {
+    constexpr u32 TWO_OR_MORE = 1 << 14, IN_EITHER_HALF = TWO_OR_MORE << 16 | TWO_OR_MORE;
+    return Format::MAY_BE_STRONG && ((log_d.x[0] | log_d.x[1] | log_d.x[2] | log_d.x[3]) & IN_EITHER_HALF);
+  }
+};
+
+// COUNT blocks of channels, from `first_block` of the tile on. A float32 w has no tile, and is read from global memory.
+template <int COUNT, int WIDTH>
+DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
+                        int first_channel) {
+  float w[8 * COUNT];
+  if (Format::wide_w(call)) {
+    UNROLL
+    for (int i = 0; i < 8 * COUNT; i++) {
+      int t = column_of(i % 8);
+      const float* token = wide(call.w) + tokens.at(t, first_channel + row_of(0));
+      w[i] = tokens.live(t) ? token[i / 8 * 16 + (i & 2) * 4] : 0;
+    }
+  } else {
+    UNROLL
+    for (int j = 0; j < COUNT; j++) {
+      Accumulator block = unpack<Format::W>(tile[first_block + j].transposed().load());
+      UNROLL
+      for (int e = 0; e < 8; e++) w[8 * j + e] = block.x[e];
+    }
+  }
+  LogDecays<8 * COUNT> decays = fast_log_decays(Format::decay(call), w);
+  UNROLL
+  for (int j = 0; j < COUNT; j++) {
+    out[j].slope = entrywise([&](int e) { return decays.slope[8 * j + e]; });
+    out[j].log_d = pack<f16>(entrywise([&](int e) { return decays.log_d[8 * j + e]; }));
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      int t = column_of(2 * i);
+      out[j].log_d.x[i] &= (tokens.live(t) ? 0xffff : 0) | (tokens.live(t + 1) ? 0xffff0000 : 0);
+    }
+  }
+}
+
+template <int WIDTH>
+DEVICE ChunkDecays read_decays(const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int block,
+                               int first_channel) {
+  ChunkDecays decays;
+  read_decays<1>(&decays, call, tokens, tile, block, first_channel);
+  return decays;
+}
+
+struct RunningProducts {
+  Accumulator through, before, inverse;  // P_t, P_(t-1), 1 / P_t
+
+  DEVICE RunningProducts(const Accumulator& log2_through, const Accumulator& log2_before)
+      : through(entrywise([&](int e) { return fast_exp2(log2_through.x[e]); })),
+        before(entrywise([&](int e) { return fast_exp2(log2_before.x[e]); })),
+        inverse(entrywise([&](int e) { return fast_reciprocal(through.x[e]); })) {}
+};
+
+constexpr u32 F16_LOG_UNIT = 0x4100;
+static_assert(LOG_UNIT == 2.5f, "the same number");
+
+// [token, channel]
+DEVICE RunningProducts products_by_token(const ChunkDecays& decays) {
+  return {product_f16(triangle(F16_LOG_UNIT, 0), decays.log_d), product_f16(triangle(F16_LOG_UNIT, 1), decays.log_d)};
+}
+
+// [channel, token]
+DEVICE RunningProducts products_by_channel(const ChunkDecays& decays) {
+  return {product_f16(decays.log_d, triangle(F16_LOG_UNIT, 0)), product_f16(decays.log_d, triangle(F16_LOG_UNIT, 1))};
+}
+
+template <class T>
+DEVICE Fragment scaled(const Fragment& input, const Accumulator& factors) {
+  return pack(unpack<T>(input) * factors);
+}
+
+// A chunk's r, k, a and b, which become R, K, A and B in place, and at last their gradients.
+template <int WIDTH>
+struct KeyTiles {
+  Tile<WIDTH> r, k, a, b;
+  ColumnFactors<WIDTH> P;
+  bool strong;
+
+  DEVICE bool is_strong() const { return Format::MAY_BE_STRONG && strong; }
+};
+
+// One block of each.
+struct KeyOperands {
+  Fragment R, K, A, B;
+};
+
+DEVICE KeyOperands scaled(const KeyOperands& inputs, const RunningProducts& P) {
+  return {scaled<Element>(inputs.R, P.through), scaled<Format::K>(inputs.K, P.inverse),
+          scaled<Format::AB>(inputs.A, P.before), scaled<Format::AB>(inputs.B, P.inverse)};
+}
+
+// Lane s holds column s of Mab and Mrb; lane 16 + s that of Mak and Mrk.
+struct MatrixColumns {
+  float with_a[CHUNK], with_r[CHUNK];
+};
+
+// Makes one channel of a strong chunk's operands from global memory, and adds its share of the chunk's matrices.
+// Each lane follows one b or k as it decays through the later tokens.
+template <int WIDTH>
+DEVICE void scale_strong_channel(const Call& call, const Tokens& tokens, int channel, KeyTiles<WIDTH>& tiles,
+                                 MatrixColumns& columns) {
+  int own = lane_index() % CHUNK, column = channel % WIDTH;
+  bool follows_b = lane_index() < CHUNK;
+  i64 at = tokens.at(own, channel);
+  auto read = [&](const Element* array) { return array && tokens.live(own) ? to_float(array[at]) : 0; };
+  float d = tokens.live(own) ? exact_decay(call.decay, read_w(call, at)).d : 1;
+  float r = read(call.r), a = read(call.a), source = read(follows_b ? call.b : call.k);
+
+  float P = 1, P_before = 1, followed = 0;
+  UNROLL
+  for (int t = 0; t < CHUNK; t++) {
+    float d_t = shuffle(d, t), a_t = shuffle(a, t), r_t = shuffle(r, t);
+    if (t > own) columns.with_a[t] = fmaf(a_t, followed, columns.with_a[t]);
+    if (t == own) P_before = P;
+    followed = t == own ? source : followed * d_t;
+    if (t >= own) columns.with_r[t] = fmaf(r_t, followed, columns.with_r[t]);
+    P *= d_t;
+  }
+  (follows_b ? tiles.b : tiles.k)(own, column) = from_float<bf16>(followed).bits;
+  (follows_b ? tiles.a : tiles.r)(own, column) = from_float<bf16>((follows_b ? a : r * d) * P_before).bits;
+  if (lane_index() == 0) tiles.P[column] = P;
+}

@@ -1,0 +1,103 @@
+// What a chunk needs before any state meets it. One warp prepares one chunk: the scaled operands, and
+//
+//   Mab = strict(A Bᵀ)    Mak = strict(A Kᵀ)    Mrb = lower(R Bᵀ)    Mrk = lower(R Kᵀ)    W = (I - Mab)⁻¹
+#pragma once
+#include "tile/decay.cuh"
+
+struct Matrices {
+  Square ak, rb, rk, W_transposed;
+
+  // Mab in float32, which lies over `ak` and `rb` until it is inverted.
+  DEVICE float* ab(int row) { return reinterpret_cast<float*>(this) + row * CHUNK; }
+};
+
+// Forward substitution in float32, a column to a lane. Repeated squaring in 16 bits fails when keys are alike.
+DEVICE void invert(Matrices& m) {
+  int own = lane_index() % CHUNK;
+  Accumulator halves[2];
+  auto column = [&](int i) -> float& { return halves[i / 8].x[i % 8]; };
+  sync_warp();
+  UNROLL
+  for (int i = 0; i < CHUNK; i++) {
+    column(i) = i == own;
+    Vector<float, 4> ab;
+    UNROLL
+    for (int j = 0; j < CHUNK; j++) {
+      if (j < i && j % 4 == 0) ab = vector_at<4>(m.ab(i) + j);
+      if (j < i) column(i) = fmaf(ab.x[j % 4], column(j), column(i));
+    }
+  }
+  *reinterpret_cast<Fragment*>(m.W_transposed.block().lane_run(true)) =
+      select(lane_index() < CHUNK, pack(halves[0]), pack(halves[1]));
+  sync_warp();
+}
+
+DEVICE void prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Matrices& m) {
+  int own = lane_index() % CHUNK;
+  bool follows_b = lane_index() < CHUNK;
+  MatrixColumns columns = {};
+  ROLLED
+  for (int channel = 0; channel < N; channel++) scale_strong_channel(call, tokens, channel, keys, columns);
+  UNROLL
+  for (int t = 0; t < CHUNK; t++) {
+    if (follows_b) m.ab(t)[own] = columns.with_a[t];
+  }
+  invert(m);
+  UNROLL
+  for (int t = 0; t < CHUNK; t++) {
+    (follows_b ? m.rb : m.rk).block().stored(t, own) = from_float<bf16>(columns.with_r[t]).bits;
+    if (!follows_b) m.ak.block().stored(t, own) = from_float<bf16>(columns.with_a[t]).bits;
+  }
+}
+
+// `m` may lie over `w`. Summaries do without r or without k.
+template <bool WITH_R = true, bool WITH_K = true>
+DEVICE void prepare(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m) {
+  constexpr int GROUP = N < 64 ? N / 16 : 4;  // blocks whose arithmetic may overlap
+  auto load = [&](int j) {
+    return KeyOperands{WITH_R ? keys.r[j].load() : Fragment{}, WITH_K ? keys.k[j].load() : Fragment{}, keys.a[j].load(),
+                       keys.b[j].load()};
+  };
+  Accumulator ab = {}, ak = {}, rb = {}, rk = {};
+  bool strong = false;
+  sync_warp();
+  ROLLED
+  for (int first = 0; first < N / 16; first += GROUP) {
+    ChunkDecays decays[GROUP];
+    read_decays<GROUP>(decays, call, tokens, w, first, 16 * first);
+    KeyOperands inputs = load(first);
+    UNROLL
+    for (int i = 0; i < GROUP; i++) {
+      int j = first + i;
+      strong |= decays[i].strong();
+      RunningProducts P = products_by_token(decays[i]);
+      auto [R, K, A, B] = scaled(inputs, P);
+      if (i + 1 < GROUP) inputs = load(j + 1);
+      sync_warp();
+      keys.P.store_last_row(j, P.through);
+      keys.a[j].store(A);
+      keys.b[j].store(B, false);
+      add_product(ab, A, B);
+      if (WITH_R) {
+        keys.r[j].store(R);
+        add_product(rb, R, B);
+      }
+      if (WITH_K) {
+        keys.k[j].store(K, false);
+        add_product(ak, A, K);
+      }
+      if (WITH_R && WITH_K) add_product(rk, R, K);
+    }
+  }
+
+  sync_warp();
+  strong = Format::MAY_BE_STRONG && vote(strong);
+  if (lane_index() == 0) keys.strong = strong;
+  if (strong) return prepare_strong(call, tokens, keys, m);
+  UNROLL
+  for (int e = 0; e < 8; e += 2) vector_at<2>(m.ab(row_of(e)) + column_of(e)) = {{ab.x[e], ab.x[e + 1]}};
+  invert(m);
+  if (WITH_K) m.ak.block().store(lower(pack(ak), true));
+  if (WITH_R) m.rb.block().store(lower(pack(rb)));
+  if (WITH_R && WITH_K) m.rk.block().store(lower(pack(rk)));
+}

@@ -1,0 +1,142 @@
+// Carries value rows of the state through a piece, a chunk at a time (tile/steps.cuh has the equations).
+//
+//   forward             S from the first token on: writes y, the final state, and what the backward pass keeps
+//   ADJOINT             dS from the last token back: writes dv, X and the initial state's gradient
+//   either, as SUMMARY  2N rows from [0; I], the lower N fed nothing: writes only where they end, [Z; M]
+//
+// Chunks pass through a ring of SLOTS in shared memory, between two kinds of warp:
+//
+//   producers   each fetches a chunk, prepares it, and writes its results out once it has been used
+//   consumers    each takes its own 16 rows of the state through every chunk
+//
+// How a chunk's operands are made and its results leave is up to the kernel's `Io`. tile/sweep.cu has the plain one.
+#pragma once
+#include "common/ring.cuh"
+#include "tile/steps.cuh"
+
+constexpr int CONSUMERS = THREADS / 32 - PRODUCERS;
+constexpr int ROWS = 16 * CONSUMERS, VALUES = ROWS < N ? ROWS : N;
+constexpr int SLICES = (SUMMARY ? 2 * N : N) / ROWS;
+constexpr bool WITH_R = !SUMMARY || ADJOINT, WITH_K = !SUMMARY || !ADJOINT;
+
+struct SweepSlot {
+  KeyTiles<N> keys;
+  Tile<VALUES> values;  // v or dy, then y or dv
+
+  union {
+    Tile<N> w;
+
+    struct {
+      Matrices matrices;
+#if KEEPS_SOLVED
+      Tile<VALUES> solved;  // U or X, for tile/keys.cu
+#endif
+    } after_w;
+  };
+};
+
+template <class Slot>
+using SweepRing = Ring<Slot, SLOTS, 1, CONSUMERS>;
+
+template <class Io>
+struct Sweep {
+  using Slot = typename Io::Slot;
+
+  const Call& call;
+  const Piece& piece;
+  const Io& io;
+  SweepRing<Slot>& ring;
+  int chunks, first_row;
+
+  DEVICE Tokens tokens_of(int step) const { return piece.chunk<CHUNK>(call, ADJOINT ? chunks - 1 - step : step); }
+
+  // With two slots, a producer fetches into one while it prepares the other.
+  DEVICE void produce(int warp) const {
+    constexpr int AHEAD = SLOTS / PRODUCERS - 1;
+    ROLLED
+    for (int step = warp; step < chunks + SLOTS; step += PRODUCERS) {
+      Slot& emptied = ring[step];
+      if (step >= SLOTS) {
+        ring.used.await(step - SLOTS);
+        if (!SUMMARY) io.drain(emptied, tokens_of(step - SLOTS));
+      }
+      if (step < chunks) io.fetch(emptied, tokens_of(step));
+      commit_copies();
+
+      int due = step - AHEAD * PRODUCERS;
+      if (due < 0 || due >= chunks) continue;
+      Slot& slot = ring[due];
+      await_copies<AHEAD>();
+      Tokens tokens = tokens_of(due);
+      io.make_operands(slot, tokens);
+      prepare<WITH_R, WITH_K>(call, tokens, slot.keys, slot.w, slot.after_w.matrices);
+      ring.filled.post(due);
+    }
+  }
+
+  DEVICE void keep_checkpoint(const StateRows& S, int t, int top) const {
+    if (ADJOINT || SUMMARY || !call.checkpoints || t % CHECKPOINT_TOKENS || !piece.has_checkpoint(t)) return;
+    bf16* checkpoint = piece.checkpoint<bf16>(call, t);
+    UNROLL
+    for (int j = 0; j < S.BLOCKS; j++) checkpoint_block(checkpoint, top / 16, j) = pack(S.block[j]);
+  }
+
+  DEVICE void take_through(StateRows& S, Slot& slot, int warp, bool strong) const {
+    int block = warp % slot.values.BLOCKS;
+    Fragment input = SUMMARY && first_row + 16 * warp >= N ? Fragment{} : slot.values[block].transposed().load();
+    Step step = ADJOINT ? adjoint_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong)
+                        : forward_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong);
+    if (SUMMARY) return;
+    sync_warp();
+    io.output(slot)[block].transposed().store(pack<Format::Result>(step.output));
+#if KEEPS_SOLVED
+    slot.after_w.solved[warp].transposed().store(step.solved);
+#endif
+  }
+
+  DEVICE void consume(int warp) const {
+    int top = first_row + 16 * warp;
+    StateRows S;
+    if (SUMMARY) {
+      S.fill([&](int row, int column) { return float(top + row - N == column); });
+    } else {
+      S.load(piece.start(call, ADJOINT, N / 16), top);
+    }
+    ROLLED
+    for (u32 step = 0; step < chunks; step++) {
+      keep_checkpoint(S, step * CHUNK, top);
+      ring.filled.await(step);
+      Slot& slot = ring[step];
+      // With no branch inside a step, its loads overlap its products.
+      if (slot.keys.is_strong()) {
+        take_through(S, slot, warp, true);
+      } else {
+        take_through(S, slot, warp, false);
+      }
+      ring.used.post(step);
+    }
+    if (SUMMARY) return S.store(piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
+    S.store(piece.end(call, ADJOINT), top);
+    piece.release_next_leg(call);
+  }
+};
+
+template <class Io, class Arguments>
+DEVICE void sweep(const Arguments& call) {
+  Piece piece = locate(call, claim_work(call), SLICES, ADJOINT);
+  if (piece.stepped(call)) return;
+  if (!piece.runs(call)) {
+    if (!SUMMARY) Io::blank(call, piece);
+    return;
+  }
+  // No segment starts from where the last one ends.
+  if (SUMMARY && !call.summary && (ADJOINT ? piece.opens() : piece.closes())) return;
+
+  auto& memory = shared<typename Io::Shared>();
+  Io io(call, piece, memory);
+  memory.open();
+  Sweep<Io> sweep = {call, piece, io, memory, ceil_div(piece.length, CHUNK), piece.slice * ROWS};
+  int warp = warp_index();
+  if (warp < PRODUCERS) return sweep.produce(warp);
+  sweep.consume(warp - PRODUCERS);
+}

@@ -1,0 +1,289 @@
+// The tile kernels' vocabulary: 16x16 matrices in a warp's registers, and tiles of them in shared memory.
+#pragma once
+#include "common/tokens.cuh"
+
+static_assert(CAPABILITY >= 80 && sizeof(Element) == 2 && N % 16 == 0, "the tile kernels' domain");
+
+constexpr int CHUNK = 16;  // tokens
+
+// A matrix of 16-bit numbers, bf16 unless said otherwise. Word i is a pair of neighbours in the i-th 8x8 quarter. In
+// each quarter, lane l has row l / 4, at columns 2 (l % 4) and the next.
+//
+//                 columns 0-7    columns 8-15
+//     rows 0-7    word 0         word 2
+//     rows 8-15   word 1         word 3
+struct alignas(16) Fragment {
+  u32 x[4];
+};
+
+// A float32 matrix. Entries 2i and 2i + 1 lie where a fragment's word i does.
+struct Accumulator {
+  float x[8];
+};
+
+DEVICE int row_of(int entry) { return lane_index() / 4 + (entry & 2) * 4; }
+
+DEVICE int column_of(int entry) { return lane_index() % 4 * 2 + (entry & 1) + (entry & 4) * 2; }
+
+// The matrix of f(entry).
+template <class F>
+DEVICE Accumulator entrywise(F f) {
+  Accumulator out;
+  UNROLL
+  for (int entry = 0; entry < 8; entry++) out.x[entry] = f(entry);
+  return out;
+}
+
+DEVICE Accumulator operator*(const Accumulator& p, const Accumulator& q) {
+  return entrywise([&](int e) { return p.x[e] * q.x[e]; });
+}
+
+DEVICE Accumulator operator+(const Accumulator& p, const Accumulator& q) {
+  return entrywise([&](int e) { return p.x[e] + q.x[e]; });
+}
+
+DEVICE Accumulator operator-(const Accumulator& p, const Accumulator& q) {
+  return entrywise([&](int e) { return p.x[e] - q.x[e]; });
+}
+
+// Each entry becomes the sum of its row.
+DEVICE Accumulator row_sums(const Accumulator& m) {
+  float sums[2];
+  UNROLL
+  for (int half = 0; half < 2; half++) {
+    float sum = (m.x[2 * half] + m.x[2 * half + 1]) + (m.x[2 * half + 4] + m.x[2 * half + 5]);
+    sum += shuffle_xor(sum, 1);
+    sums[half] = sum + shuffle_xor(sum, 2);
+  }
+  return entrywise([&](int e) { return sums[e / 2 % 2]; });
+}
+
+// Each entry becomes the last of its row, which the fourth of that row's lanes holds.
+DEVICE Accumulator last_column(const Accumulator& m) {
+  constexpr int UPPER_RIGHT = 5, LOWER_RIGHT = 7;
+  float last[2] = {shuffle(m.x[UPPER_RIGHT], lane_index() | 3), shuffle(m.x[LOWER_RIGHT], lane_index() | 3)};
+  return entrywise([&](int e) { return last[e / 2 % 2]; });
+}
+
+DEVICE Accumulator diagonal(const Accumulator& m) {
+  return entrywise([&](int e) { return e / 2 % 2 == e / 4 && column_of(e) == row_of(e) ? m.x[e] : 0; });
+}
+
+DEVICE u32 pack_pair(bf16, float first, float second) { return pack_bf16(first, second); }
+
+DEVICE u32 pack_pair(f16, float first, float second) { return pack_f16(first, second); }
+
+template <class T = bf16>
+DEVICE Fragment pack(const Accumulator& m) {
+  Fragment out;
+  UNROLL
+  for (int i = 0; i < 4; i++) out.x[i] = pack_pair(T{}, m.x[2 * i], m.x[2 * i + 1]);
+  return out;
+}
+
+template <class T = bf16>
+DEVICE Accumulator unpack(const Fragment& m) {
+  return entrywise([&](int e) { return pair_member(T{}, m.x[e / 2], e % 2); });
+}
+
+DEVICE Fragment operator&(const Fragment& p, const Fragment& q) {
+  return {{p.x[0] & q.x[0], p.x[1] & q.x[1], p.x[2] & q.x[2], p.x[3] & q.x[3]}};
+}
+
+DEVICE Fragment select(bool first, const Fragment& p, const Fragment& q) {
+  Fragment out;
+  UNROLL
+  for (int i = 0; i < 4; i++) out.x[i] = first ? p.x[i] : q.x[i];
+  return out;
+}
+
+DEVICE Fragment swap_corners(const Fragment& m) { return {{m.x[0], m.x[2], m.x[1], m.x[3]}}; }
+
+DEVICE Fragment transpose(Fragment m) {
+  UNROLL
+  for (int i = 0; i < 4; i++) m.x[i] = transpose_matrix(m.x[i]);
+  return swap_corners(m);
+}
+
+// sum += left rightᵀ, the one product there is: both operands are summed along their rows.
+DEVICE void add_product(Accumulator& sum, const Fragment& left, const Fragment& right) {
+  mma_bf16(sum.x, left.x, right.x[0], right.x[2]);
+  mma_bf16(sum.x + 4, left.x, right.x[1], right.x[3]);
+}
+
+DEVICE Accumulator product(const Fragment& left, const Fragment& right) {
+  Accumulator out = {};
+  add_product(out, left, right);
+  return out;
+}
+
+DEVICE Accumulator product_f16(const Fragment& left, const Fragment& right) {
+  Accumulator out = {};
+  mma_f16(out.x, left.x, right.x[0], right.x[2]);
+  mma_f16(out.x + 4, left.x, right.x[1], right.x[3]);
+  return out;
+}
+
+// `bits` wherever the column lies `gap` or more before the row, and zero elsewhere. A product with it sums over tokens.
+DEVICE Fragment triangle(u32 bits, int gap) {
+  int reach = row_of(0) - column_of(0) - gap;
+  u32 both = bits << 16 | bits, corner = reach > 0 ? both : reach == 0 ? bits : 0;
+  return {{corner, both, 0, corner}};
+}
+
+DEVICE Fragment lower(const Fragment& m, bool strictly = false) { return m & triangle(0xffff, strictly); }
+
+// Where a number lies in a tile of 16 rows. Each row's runs of eight are permuted, so that any eight rows cover all
+// banks. Padding the rows would do that too, but copies from global memory would then take twice the work.
+//
+//     row 0 holds its runs in the order   0 1 2 3 4 5 6 7
+//     row 1                               1 0 3 2 5 4 7 6
+//     row 2                               2 3 0 1 6 7 4 5    and so on
+//
+// The banks span 64 numbers. In a narrower tile, the rows that lie in one such span have the same order.
+template <int WIDTH>
+DEVICE u32 tile_offset(u32 row, u32 column) {
+  constexpr u32 ROWS_A_SPAN = WIDTH < 64 ? 64 / WIDTH : 1;
+  u32 swizzle = row % 8 / ROWS_A_SPAN;
+  return row * WIDTH + (column ^ (8 * swizzle));
+}
+
+// A view of a 16x16 matrix in such a tile.
+template <int WIDTH, bool TRANSPOSED = false>
+struct Block {
+  u16* tile;
+  u32 first_column;
+
+  DEVICE Block<WIDTH, !TRANSPOSED> transposed() const { return {tile, first_column}; }
+
+  // The swizzle stays within a span of 64 columns, where adding a block's first column is an exclusive or. Written so,
+  // the part that depends on the lane is the same for every block of every tile, and takes one register.
+  DEVICE u16& stored(u32 row, u32 column) const {
+    u16* span = tile + first_column / 64 * 64;
+    return span[tile_offset<WIDTH>(row, column) ^ (first_column % 64)];
+  }
+
+  // The run that this lane names when the view's quarters move by columns, or else by rows.
+  DEVICE u16* lane_run(bool by_columns) const {
+    int row = lane_index() % 8, second = lane_index() & 8, third = lane_index() / 16 * 8;
+    return by_columns != TRANSPOSED ? &stored(row + second, third) : &stored(row + third, second);
+  }
+
+  DEVICE Fragment load(bool by_columns = true) const {
+    Fragment m;
+    if (TRANSPOSED) {
+      load_matrices_transposed(m.x, lane_run(by_columns));
+    } else {
+      load_matrices(m.x, lane_run(by_columns));
+    }
+    return by_columns ? m : swap_corners(m);
+  }
+
+  DEVICE void store(const Fragment& m, bool by_columns = true) const {
+#if CAPABILITY >= 90
+    Fragment ordered = by_columns ? m : swap_corners(m);
+    u16* run = lane_run(by_columns);
+    if (TRANSPOSED) {
+      store_matrices_transposed(run, ordered.x);
+    } else {
+      store_matrices(run, ordered.x);
+    }
+#else
+    Fragment upright = TRANSPOSED ? transpose(m) : m;
+    UNROLL
+    for (int i = 0; i < 4; i++) reinterpret_cast<u32&>(stored(row_of(2 * i), column_of(2 * i))) = upright.x[i];
+#endif
+  }
+
+  // As a right operand. Loaded by rows, the words land in the register pairs that the instruction takes.
+  DEVICE operator Fragment() const { return load(false); }
+};
+
+// A number for each column of a tile, stored in the order in which lanes hold those.
+template <int WIDTH>
+struct ColumnFactors {
+  Vector<float, 4> of_lane[WIDTH / 16][4];
+
+  DEVICE float& operator[](int column) {
+    return of_lane[column / 16][column % 8 / 2].x[column % 16 / 8 * 2 + column % 2];
+  }
+
+  // The same in every row.
+  DEVICE Accumulator load(int block) const {
+    Vector<float, 4> four = of_lane[block][lane_index() % 4];
+    return entrywise([&](int e) { return four.x[e / 4 * 2 + e % 2]; });
+  }
+
+  DEVICE void store_last_row(int block, const Accumulator& m) {
+    if (row_of(2) == 15) of_lane[block][lane_index() % 4] = {{m.x[2], m.x[3], m.x[6], m.x[7]}};
+  }
+};
+
+// Sixteen rows, as a rule a chunk's tokens.
+template <int WIDTH>
+struct alignas(128) Tile {
+  static constexpr int BLOCKS = WIDTH / 16;
+  u16 data[CHUNK * WIDTH];
+
+  DEVICE Block<WIDTH> operator[](u32 block) { return {data, 16 * block}; }
+
+  DEVICE u16& operator()(int row, int column) { return data[tile_offset<WIDTH>(row, column)]; }
+
+  // MOVERS consecutive threads share each move below, and each always takes the same 16 bytes. So a thread may fetch
+  // into a tile that it has just drained, or round one that it has just awaited, with no barrier between.
+  template <int MOVERS, class F>
+  DEVICE void each_own(F f) {
+    constexpr int RUNS = WIDTH / 8;
+    static_assert(MOVERS % RUNS == 0 && CHUNK * RUNS % MOVERS == 0, "whole tokens at a time");
+    u32 mover = u32(thread_index()) % MOVERS, channel = mover % RUNS * 8;
+    UNROLL
+    for (int first = 0; first < CHUNK; first += MOVERS / RUNS) {
+      int token = first + mover / RUNS;
+      f(reinterpret_cast<Fragment&>((*this)(token, channel)), token);
+    }
+  }
+
+  // Calls f(run, token, its place in the array).
+  template <int MOVERS, class T, class F>
+  DEVICE void each_move(T* array, const Tokens& tokens, F f) {
+    u32 first = u32(thread_index()) % MOVERS * 8;
+    T* place = array + tokens.at(first / WIDTH, first % WIDTH);
+    each_own<MOVERS>([&](Fragment& run, int t) {
+      f(run, t, place);
+      place += i64(tokens.stride) * (8 * MOVERS / WIDTH);
+    });
+  }
+
+  // Tokens that are not live arrive as zeros.
+  template <int MOVERS = 32, class T>
+  DEVICE void fetch(const T* array, const Tokens& tokens) {
+    each_move<MOVERS>(array, tokens,
+                      [&](Fragment& run, int t, const T* from) { copy_async(&run, from, tokens.live(t)); });
+  }
+
+  // Tokens that are not live leave as zeros.
+  template <int MOVERS = 32, class T>
+  DEVICE void drain(T* array, const Tokens& tokens) {
+    if (tokens.unmasked != 0xffff) {
+      each_own<MOVERS>([&](Fragment& run, int t) {
+        if (!tokens.live(t)) run = {};
+      });
+    }
+    each_move<MOVERS>(array, tokens, [&](Fragment& run, int t, T* to) {
+      Fragment out = run;
+      if (t < tokens.count) *reinterpret_cast<Fragment*>(to) = out;
+    });
+  }
+
+  template <int MOVERS = 32>
+  DEVICE void round_to_bf16() {
+    if (ELEMENT_IS_F16) each_own<MOVERS>([](Fragment& run, int) { run = pack(unpack<f16>(run)); });
+  }
+};
+
+// Token by token.
+struct Square : Tile<CHUNK> {
+  using View = Block<CHUNK>;
+
+  DEVICE View block() { return {data, 0}; }
+};

@@ -1,0 +1,203 @@
+"""What tests/test_random.py draws and compares. PyTorch makes the inputs and the errors, so all stays on the GPU."""
+
+import contextlib
+import math
+import os
+from unittest import mock
+
+import numpy as np
+import torch
+
+import wkv7cupy
+from wkv7cupy._arrays.torch.tensors import Tensors
+from wkv7cupy._core.kind import EagerKind
+from wkv7cupy._operators.wkv7.problem import DECAY_FORMS
+
+# Head sizes and dtypes, few enough to compile in a minute.
+BUILDS = [
+    *[(64, torch.bfloat16)] * 6,
+    (64, torch.float16),
+    (64, torch.float32),
+    (16, torch.bfloat16),
+    (32, torch.float16),
+    (48, torch.bfloat16),
+    (128, torch.bfloat16),
+    (256, torch.bfloat16),
+]
+MOST_ELEMENTS = 2**25
+# A sanitizer sees only whole allocations, so under one there are no bands, and no caching allocator either.
+BAND = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 4096
+
+
+class Draw:
+    """One call's shape, options and inputs."""
+
+    def __init__(self, rng):
+        self.rng, self.generator = rng, torch.Generator("cuda").manual_seed(int(rng.integers(2**62)))
+        self.size, self.dtype = self.pick(*BUILDS)
+        self.heads = max(self.pick(1, 2, 3, 12, 12, 16, 16, 32, 40, 64) * 64 // max(self.size, 64), 1)
+        packed, room = self.chance(0.5), MOST_ELEMENTS // (self.heads * self.size)
+        length = self.pick(1, self.between(2, 9), self.between(9, 999), self.between(999, 40_000), 2048, 4096, 8192)
+        self.length, most_states = min(length, room), min(2 * room // self.size, 300)
+        self.batch = 1 if packed else min(self.between(1, 300), room // self.length, most_states)
+        self.offsets = None
+        if packed:
+            ends = rng.integers(0, self.length + 1, self.between(1, self.pick(2, 5, most_states)))
+            if self.chance(0.3):  # single tokens among longer sequences
+                ends[1:] = np.minimum(ends[0] + np.arange(1, len(ends)), self.length)
+            ends[0] = self.pick(ends[0], self.length, self.length)
+            self.offsets = [0, *sorted(ends.tolist())]
+        self.sequences = len(self.offsets) - 1 if packed else self.batch
+        self.shape = self.batch, self.length, self.heads, self.size
+        self.mask = self.uniform(self.batch, self.length) > 0.3 if self.chance(0.3) else None
+        tiles = self.dtype != torch.float32 and self.size != 48 and "tile" in wkv7cupy.info().kernels
+        self.kernel = self.pick("auto", "auto", "auto", "tile" if tiles else "auto", "scan")
+        self.tiled = tiles and self.kernel != "scan"
+        self.notes = {}
+
+    def __str__(self):
+        offsets = self.offsets and self.offsets[:8]
+        return f"{self.shape} {self.dtype} {self.kernel} offsets {offsets} mask {self.mask is not None} {self.notes}"
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def note(self, name, *choices):
+        return self.notes.setdefault(name, self.pick(*choices))
+
+    def chance(self, probability):
+        return bool(self.rng.random() < probability)
+
+    def between(self, least, most):
+        return int(math.exp(self.rng.uniform(math.log(least), math.log(most))))
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self.generator, device="cuda")
+
+    def uniform(self, *shape):
+        return torch.rand(shape, generator=self.generator, device="cuda")
+
+    def indices(self, values):
+        dtype = self.pick(torch.int32, torch.int64, None)
+        return values if values is None or dtype is None else torch.tensor(values, dtype=dtype, device="cuda")
+
+    def options(self):
+        return {"mask": self.mask, "cu_seqlens": self.indices(self.offsets)}
+
+    def spoil(self, x, dtype=None):
+        """Tokens that must not count hold NaN."""
+        x = x.to(dtype or self.dtype)
+        if self.mask is not None:
+            x[~self.mask] = math.nan
+        if self.offsets:
+            x[:, self.offsets[-1] :] = math.nan
+        return x
+
+    def tokens(self):
+        r, logit, k, v, key = (self.normal(*self.shape) for _ in range(5))
+        key, strength = torch.nn.functional.normalize(key, dim=-1), self.note("strength", 1, 1, 0.002)
+        logit = 2 * logit - 1 + math.log(strength)
+        log, decay = -math.exp(-0.5) * logit.sigmoid(), self.note("decay", *DECAY_FORMS)
+        if self.note("strong", False, False, False, True):
+            log[self.uniform(*self.shape) < 1e-4] = -20
+        w = {"factor": log.exp(), "log": log, "loglog": (-log).log(), "logit": logit}[decay]
+        b = key * self.uniform(*self.shape) * min(20 * strength, 1)
+        w = self.spoil(w, self.note("w", self.dtype, self.dtype, torch.float32))
+        return [self.spoil(r), w, *map(self.spoil, (k, v, -key, b))]
+
+    def state(self, *leading):
+        return self.normal(*leading, self.heads, self.size, self.size)
+
+    @property
+    def bound(self):
+        return 8e-3 if self.tiled else 2e-5 if self.dtype == torch.float32 else 2.5e-3
+
+
+@contextlib.contextmanager
+def dirty_memory():
+    """Every array that a call allocates starts as NaN, between bands that must stay so."""
+    blocks = []
+
+    def empty(kind, shape, dtype, like):
+        dtype = getattr(torch, dtype)
+        size = math.prod(shape) * dtype.itemsize
+        blocks.append(torch.full((BAND + size + BAND,), 0xFF, dtype=torch.uint8, device=like.device))
+        start = BAND // dtype.itemsize
+        return like.new_empty(0, dtype=dtype).set_(blocks[-1].untyped_storage(), start, shape)
+
+    with mock.patch.multiple(Tensors, empty=empty, empty_like=EagerKind.empty_like):
+        yield
+    bands = [band for block in blocks for band in (block[:BAND], block[len(block) - BAND :])]
+    assert not bands or (torch.cat(bands) == 0xFF).all(), "a kernel wrote outside its arrays"
+
+
+def error(got, want):
+    """As `host.cases.error`."""
+    assert got.shape == want.shape
+    if not want.numel():
+        return 0.0
+    difference, scale = (got.float() - want).abs(), want.abs().clamp(min=1e-5)
+    return float(torch.maximum(difference.norm() / scale.norm(), difference.max() / scale.max() / 4))
+
+
+def compare(bound, got, want):
+    for i, (x, truth) in enumerate(zip(got, want, strict=True)):
+        found = error(x.detach(), truth.detach())
+        assert found <= bound or found <= 1.2 * error(truth.detach().to(x.dtype), truth.detach()), f"{i}: {found:.1e}"
+
+
+def widened(tensors):
+    return [None if x is None else x.detach().float() for x in tensors]
+
+
+def differentiate(function, inputs, cotangents):
+    inputs = [None if x is None else x.detach().requires_grad_() for x in inputs]
+    outputs = [x for x in function(*inputs) if x is not None]
+    given = [x.to(output.dtype) for x, output in zip(cotangents, outputs)]
+    return [*outputs, *torch.autograd.grad(outputs, [x for x in inputs if x is not None], given)]
+
+
+def training(draw):
+    leading = draw.note("state", None, (), (draw.sequences,), (draw.sequences,))
+    inputs = [*draw.tokens(), None if leading is None else draw.state(*leading)]
+    cotangents = draw.spoil(draw.normal(*draw.shape)), draw.state(draw.sequences)
+    options = draw.options() | {name: draw.note(name, False, True) for name in ("reverse", "return_state")}
+
+    def on(kernel):
+        return lambda *x: wkv7cupy.wkv7(*x, decay=draw.notes["decay"], kernel=kernel, **options)
+
+    got = differentiate(on(draw.kernel), inputs, cotangents)
+    compare(draw.bound, got, differentiate(on("scan"), widened(inputs), cotangents))
+    inferred = [x for x in on(draw.kernel)(*inputs) if x is not None]
+    assert all(map(torch.equal, inferred, got)), "inference gives other bits than training"
+
+
+def serving(draw):
+    tokens, options, pool = draw.tokens(), draw.options(), draw.state(draw.sequences + 2, 2)
+    slots = draw.rng.permutation(len(pool))[: draw.sequences]
+    slots[draw.rng.random(draw.sequences) < 0.1] = -1
+    served, want_pool, decay = slots >= 0, pool.clone(), draw.notes["decay"]
+    want, final = wkv7cupy.wkv7(*widened(tokens), pool[slots, 1], decay=decay, kernel="scan", **options)
+    want_pool[slots[served], 1] = final[served]
+    for i in np.flatnonzero(~served):
+        want[np.s_[0, draw.offsets[i] : draw.offsets[i + 1]] if draw.offsets else i] = 0
+
+    y = wkv7cupy.advance(*tokens, pool[:, 1], decay=decay, slots=draw.indices(slots), kernel=draw.kernel, **options)
+    compare(draw.bound, [y, pool[slots[served], 1]], [want, final[served]])
+    pool[slots[served], 1] = final[served]
+    assert torch.equal(pool, want_pool), "another slot or layer changed"
+
+
+CALLS = [training, training, serving]
+
+
+def run(rng):
+    """Returns what went wrong, if anything."""
+    draw = Draw(rng)
+    call = draw.pick(*CALLS)
+    try:
+        with dirty_memory():
+            call(draw)
+    except AssertionError as failure:
+        return f"{call.__name__} {draw}: {failure}"
+    return None

@@ -1,0 +1,47 @@
+"""What users stored with version 1 of the formats still opens and runs. Commit 7b6b053 wrote the files in stored/."""
+
+import numpy as np
+import pytest
+import torch
+from calls import ROOT
+from torch_cases import assert_equal, random
+
+import wkv7cupy
+from wkv7cupy import compat
+
+STORED = ROOT / "tests" / "project" / "stored"
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+
+
+def test_a_state_continues_its_sequence():
+    tokens = (np.arange(6 * 6 * 2 * 4).reshape(6, 1, 6, 2, 4) % 7 / 8 - 0.4).astype(np.float32)
+    state, (whole, _) = np.load(STORED / "state.npy"), wkv7cupy.wkv7(*tokens, decay="logit")
+    np.testing.assert_allclose(wkv7cupy.wkv7(*tokens[:, :, 4:], state, decay="logit")[0], whole[:, 4:], atol=1e-6)
+    np.testing.assert_allclose(wkv7cupy.advance(*tokens[:, :, 4:], state, decay="logit"), whole[:, 4:], atol=1e-6)
+
+
+@pytest.mark.parametrize("line", (STORED / "schemas.txt").read_text().splitlines(), ids=lambda line: line.split("(")[0])
+def test_an_operator_accepts_its_old_arguments(line):
+    old = torch._C.parse_schema(line)
+    assert getattr(torch.ops.wkv7cupy, old.name.partition("::")[2]).default._schema.is_backward_compatible_with(old)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 wrote it")
+@pytest.mark.parametrize("name", ["exported.pt2", "traced.pt"])
+def test_an_exported_or_traced_program(name):
+    program = torch.jit.load(STORED / name) if name == "traced.pt" else torch.export.load(STORED / name).module()
+    x, state, slots = random((6, 2, 4, 1, 4)) / 2, random((2, 1, 4, 4)), torch.tensor([1, 2])
+    pool, want_pool = random((3, 1, 4, 4)), random((3, 1, 4, 4))
+    want = [
+        *wkv7cupy.wkv7(*x, state, decay="logit", reverse=True),
+        wkv7cupy.states(*x[1:], state, decay="logit", every=2),
+        wkv7cupy.advance(*x, want_pool, decay="logit", slots=slots),
+    ]
+    assert_equal([*program(x, state, pool, slots), pool], [*want, want_pool])
+
+
+def test_a_scripted_program():
+    x, state, want_state = random((6, 2, 4, 1, 4)) / 2, random((1, 4, 4)), random((1, 4, 4))
+    flat = x.flatten(3)
+    want = compat.RWKV7_CLAMPW_CUDA(*flat, 4), compat.RWKV7_OP(want_state, *flat[:, 0])
+    assert_equal([*torch.jit.load(STORED / "scripted.pt")(x, state), state], [*want, want_state])

@@ -1,0 +1,96 @@
+"""Calls on PyTorch tensors: autocast, and the choice between a registered operator and the executor itself.
+
+A call that nothing observes skips PyTorch's dispatcher, which costs the host more than all the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..._core.execute import check, execute
+from ..._core.operator import Operator, Role
+from ..front_end import FrontEnd
+from . import operators
+from .tensors import Tensors, is_unobserved
+
+_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Torch(FrontEnd, Tensors):
+    autodiff = "torch.autograd"
+
+    def adopt(self, operator: Operator, arrays: Sequence[Any]) -> Sequence[Any]:
+        for place in operator.indices:
+            x, spec = arrays[place], operator.inputs[place]
+            if x is not None and not isinstance(x, Tensor):
+                arrays = (*arrays[:place], self.adopt_indices(spec.label or spec.name, x), *arrays[place + 1 :])
+        return autocast(operator, arrays)
+
+    def adopt_indices(self, name: str, x: Any) -> Any:
+        if self.is_tracing():
+            return torch.tensor(x, device="cpu")  # `as_tensor` would fix the values
+        values = super().adopt_indices(name, x)
+        return torch.from_numpy(values.astype(values.dtype.name)) if values.dtype.kind in "iu" else values
+
+    def call(self, operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Any]:
+        unobserved = is_unobserved(arrays)
+        if not unobserved:
+            check(self, operator, arrays, options)  # an operator's own complaints about a wrong type are obscure
+        if operator.backward is not None:
+            save = needs_gradient(operator, arrays) is not None
+            if not unobserved:
+                return operators.dispatch(operator, arrays, (*options, save))
+            if save:
+                return operators.apply(operator, arrays, (*options, save))
+            return execute(self, operator, arrays, (*options, save))
+        if not operator.pools:
+            with torch.no_grad():
+                return (
+                    execute(self, operator, arrays, options)
+                    if unobserved
+                    else operators.dispatch(operator, arrays, options)
+                )
+        if name := needs_gradient(operator, arrays):
+            raise ValueError(f"{name} requires a gradient, but {operator.name} has none: use torch.no_grad()")
+        if not unobserved:
+            return operators.dispatch(operator, arrays, options)
+        results = execute(self, operator, arrays, options)
+        torch._C._increment_version([arrays[operator.pools[0]]])  # for autograd, if it kept the old contents
+        return results
+
+
+def autocast(operator: Operator, arrays: Sequence[Any]) -> Sequence[Any]:
+    """Cast as for a matmul."""
+    device = "cuda" if arrays[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return arrays
+    dtype, castable = torch.get_autocast_dtype(device), {Role.DATA: _CASTABLE, Role.PRECISE: _CASTABLE[1:]}
+    return [
+        x.to(dtype) if isinstance(x, Tensor) and x.dtype in castable.get(spec.role, ()) else x
+        for spec, x in zip(operator.inputs, arrays)
+    ]
+
+
+def needs_gradient(operator: Operator, arrays: Sequence[Tensor | None]) -> str | None:
+    """Return the name of an input that does, if any."""
+    # PyTorch would take an operator with no forward derivative for a constant.
+    if forward_ad._current_level >= 0 and any(x is not None and _has_tangent(x) for x in arrays):
+        raise NotImplementedError("wkv7cupy has no forward-mode derivative: use torch.autograd.grad or backward()")
+    if torch.is_grad_enabled():
+        for place in operator.differentiable + operator.pools:
+            x = arrays[place]
+            if x is not None and x.requires_grad:
+                return operator.inputs[place].label or operator.inputs[place].name
+    return None
+
+
+def _has_tangent(x: Tensor) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None
+
+
+KIND = Torch()

@@ -1,0 +1,105 @@
+"""PyTorch tensors as memory: what an operation needs of them once autograd and tracing are behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._core.checks import CPU, FLOAT_TYPES, INTEGER_TYPES, META, Description
+from ..._core.kind import EagerKind
+from ..dlpack import view_memory
+
+if torch.__version__ < "2.5":
+    raise RuntimeError(f"wkv7cupy needs PyTorch 2.5 or newer, but this is {torch.__version__}")
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ("bool", *INTEGER_TYPES, *FLOAT_TYPES)}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_SPARE_BYTES = 16
+
+
+class Tensors(EagerKind):
+    name = "PyTorch"
+    array_type = Tensor
+
+    def is_tracing(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def describe(self, x: Tensor) -> Description:
+        if x.is_cuda:
+            device = x.get_device()
+        elif x.is_cpu:
+            device = CPU
+        elif x.is_meta:
+            device = META
+        else:
+            raise TypeError(f"a PyTorch tensor is on {x.device}, but must be on the CPU or a CUDA GPU")
+        return x.shape, _NAMES.get(x.dtype) or str(x.dtype), device
+
+    def dense(self, x: Tensor, dtype: str, alignment: int = 1) -> Tensor:
+        if x.dtype is DTYPES[dtype] and x.is_contiguous() and _is_stored(x) and not x.data_ptr() % alignment:
+            return x
+        return torch.empty(x.shape, dtype=DTYPES[dtype], device=x.device).copy_(x)
+
+    def why_unwritable(self, x: Tensor) -> str | None:
+        return None if _is_stored(x) else "a negated view or a tensor of zeros with no memory"
+
+    def total(self, x: Tensor, dtype: str) -> Tensor:
+        return x.sum(0).to(DTYPES[dtype])
+
+    def to_numpy(self, x: Tensor) -> np.ndarray:
+        # `Tensor.numpy` refuses bfloat16, and forbids the storage ever to be resized, which is how FSDP frees it.
+        x = (x if _is_stored(x) else self.dense(x, _NAMES[x.dtype])).cpu()
+        return view_memory(x.data_ptr(), tuple(x.shape), x.stride(), np.dtype(_NAMES[x.dtype]), owner=x)
+
+    def from_numpy(self, values: np.ndarray, like: Tensor) -> Tensor:
+        return torch.from_numpy(values).to(like.device, non_blocking=True)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Tensor) -> Tensor:
+        return like.new_empty(shape, dtype=DTYPES[dtype])
+
+    # These two are on the path of every call.
+    empty_like: Any = staticmethod(torch.empty_like)
+    address: Any = staticmethod(Tensor.data_ptr)
+
+    def layouts(self, arrays: Sequence[Any]) -> Hashable:
+        return tuple(
+            [
+                x if x is None else (x.shape, x.is_contiguous() or x.stride(), x.dtype, x.get_device(), x.is_neg())
+                for x in arrays
+            ]
+        )
+
+    def saved_bytes(self, needed: int, device: int) -> int:
+        # Never empty on a GPU, or torch.compile would need a second graph for lengths below the first checkpoint.
+        return needed + _SPARE_BYTES if device > CPU else 0
+
+    def strides(self, x: Tensor) -> tuple[int, ...]:
+        return x.stride()
+
+    def stream(self, device: int) -> int:
+        return torch._C._cuda_getCurrentRawStream(device)  # `current_stream` spends microseconds building an object
+
+
+def is_unobserved(arrays: Sequence[Any]) -> bool:
+    """Whether these are plain memory, with no compiler, tracer, mode or transform waiting to see an operator."""
+    return (
+        not torch.compiler.is_compiling()
+        and _ORDINARY.issuperset(map(type, arrays))
+        and not arrays[0].is_meta
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def _is_stored(x: Tensor) -> bool:
+    """Whether its memory holds its values. PyTorch can negate a tensor, or make one of zeros, by a flag alone."""
+    return not x.is_neg() and not x._is_zerotensor()
+
+
+TENSORS = Tensors()

@@ -1,0 +1,234 @@
+"""The one executor: checks a call, puts its inputs in the kernels' form, allocates its results, and runs it.
+
+Checks and plans depend only on how the arguments are laid out. So a call laid out as an earlier one was repeats that
+one's launches at its own addresses. Otherwise the host would take longer over a step of decoding than the GPU does.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._cuda import launch
+from .._cuda.arguments import Launch
+from . import checks, values
+from .checks import CPU
+from .kind import EagerKind, Kind
+from .operator import Array, Operator, Problem, Role, shape_of
+from .plan import lay_out
+
+Shapes = dict[str, tuple[tuple[int, ...], str]]  # each result's shape and dtype, by name
+
+ALIGNMENT = 16
+_ALIGNED = (Role.DATA, Role.PRECISE, Role.SAVED)
+_MOST_RECORDS = 4096
+
+
+class Task(NamedTuple):
+    """A call in the kernels' terms."""
+
+    problem: Problem
+    inputs: dict[str, Any]
+    integers: dict[str, int]  # that say how to read those
+    results: Shapes
+
+
+class _Record(NamedTuple):
+    inputs: tuple[tuple[str, int, int], ...]  # each one's name, its place in the call, and its alignment
+    integers: dict[str, int]
+    allocations: tuple[tuple[str, tuple[int, ...] | None, str], ...]  # with no shape, like the first input
+    launches: Sequence[Launch]
+    device: int
+    has_indices: bool
+
+
+_records: dict[Any, _Record] = {}
+
+
+def execute(
+    kind: EagerKind, operator: Operator, arrays: Sequence[Any], options: tuple, into: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    """Return the results by name. `into` has arrays, in the kernels' form, to use for some."""
+    key = None if into else _key(kind, operator, arrays, options)
+    if (record := _records.get(key)) and (out := _replay(kind, record, arrays)):
+        return out
+
+    task, first = prepare(kind, operator, arrays, options), arrays[0]
+    _, _, device = kind.describe(first)
+    plan = None if device == CPU else operator.plan(task.problem, launch.properties(device), "saved" in task.results)
+    shapes = task.results | ({"workspace": ((plan.workspace_bytes,), "uint8")} if plan and plan.workspace_bytes else {})
+    out = {
+        name: into[name] if name in into else kind.empty(shape, dtype, first) for name, (shape, dtype) in shapes.items()
+    }
+    buffers = task.inputs | out
+    if plan is None:
+        run_on_cpu(operator, task.problem, {name: kind.to_numpy(x) for name, x in buffers.items()})
+        return finish(kind, operator, arrays, out)
+
+    # Everything is allocated by now, so running out of memory cannot leave a pool half updated.
+    addresses = {name: kind.address(x) for name, x in buffers.items()}
+    kind.launch(plan.launches, addresses | task.integers, device, [*buffers.values()])
+    results = finish(kind, operator, arrays, out)
+    given = [(spec, place) for place, spec in enumerate(operator.inputs) if arrays[place] is not None]
+    as_given = all(task.inputs[spec.name] is arrays[place] for spec, place in given)
+    if key and as_given and all(results[name] is out[name] for name in results):
+        if len(_records) >= _MOST_RECORDS:
+            _records.clear()
+        like_first = kind.describe(first)[:2]
+        _records[key] = _Record(
+            tuple((spec.name, place, _alignment(spec)) for spec, place in given),
+            task.integers,
+            tuple((name, None if made == like_first else made[0], made[1]) for name, made in shapes.items()),
+            plan.launches,
+            device,
+            any(arrays[place] is not None for place in operator.indices),
+        )
+    return results
+
+
+def _key(kind: EagerKind, operator: Operator, arrays: Sequence[Any], options: tuple) -> Any:
+    try:
+        hash(options)
+    except TypeError:
+        return None  # and the check will name that option
+    layouts = kind.layouts(arrays)
+    return layouts and (operator, options, layouts)
+
+
+def _replay(kind: EagerKind, record: _Record, arrays: Sequence[Any]) -> dict[str, Any] | None:
+    if record.has_indices and is_checking():
+        return None
+    arguments, address, out, first = record.integers.copy(), kind.address, {}, arrays[0]
+    for name, place, alignment in record.inputs:
+        arguments[name] = at = address(arrays[place])
+        if at % alignment or not at:
+            return None
+    for name, shape, dtype in record.allocations:
+        out[name] = x = kind.empty_like(first) if shape is None else kind.empty(shape, dtype, first)
+        arguments[name] = address(x)
+    kind.launch(record.launches, arguments, record.device, [*arrays, *out.values()])
+    out.pop("workspace", None)
+    return out
+
+
+def is_checking() -> bool:
+    return os.environ.get("WKV7CUPY_CHECK") == "1"
+
+
+def check(kind: Kind, operator: Operator, arrays: Sequence[Any], options: tuple) -> Problem:
+    """Validate a call without reading any array's values."""
+    described = tuple(_describe(kind, spec, x) for spec, x in zip(operator.inputs, arrays))
+    return (checks.check if kind.is_tracing() else checks.cached_check)(operator, described, options)
+
+
+def _describe(kind: Kind, spec: Array, x: Any) -> checks.Description | None:
+    name = spec.label or spec.name
+    if x is None and spec.optional:
+        return None
+    if x is None and spec.role is Role.POOL:
+        raise TypeError(f"{name} is None, but must be a pool to update in place")
+    if spec.role in (Role.OFFSETS, Role.SLOTS):
+        return kind.describe_indices(x)
+    if not isinstance(x, kind.array_type):
+        raise TypeError(
+            f"{name} is a {values.type_name(x)}, but must be a {kind.name} array like the first input: "
+            "a call takes one kind of array"
+        )
+    return kind.describe(x)
+
+
+def result_shapes(kind: Kind, operator: Operator, problem: Problem, arrays: Sequence[Any], options: tuple) -> Shapes:
+    given = dict(zip(operator.parameters, (*arrays, *options)))
+    shapes: Shapes = {}
+    for spec in operator.results:
+        if spec.when is not None and not spec.when(problem, given):
+            continue
+        if spec.role is Role.SAVED:
+            _, needed = lay_out("saved", operator.kept(problem))
+            shapes[spec.name] = (kind.saved_bytes(needed, kind.describe(arrays[0])[2]),), "uint8"
+        else:
+            shapes[spec.name] = shape_of(spec, problem), getattr(problem, spec.dtype)
+    return shapes
+
+
+def prepare(kind: Any, operator: Operator, arrays: Sequence[Any], options: tuple) -> Task:
+    problem = check(kind, operator, arrays, options)
+    task = Task(problem, {}, {}, result_shapes(kind, operator, problem, arrays, options))
+    given = [(spec, x) for spec, x in zip(operator.inputs, arrays) if x is not None]
+    for spec, x in given:
+        if spec.role is Role.POOL:
+            name = spec.label or spec.name
+            if reason := kind.why_unwritable(x):
+                raise ValueError(f"{name} is {reason}, but is updated in place")
+            stride = checks.check_pool_strides(name, x.shape, kind.strides(x))
+            task.integers.update(pool_size=x.shape[0], pool_stride=stride)
+    arrays = place_indices(kind, operator, problem, arrays)  # first, so that bad values stop any copy
+    for spec, x in zip(operator.inputs, arrays):
+        if x is not None:
+            task.inputs[spec.name] = _in_kernel_form(kind, spec, x, task)
+    return task
+
+
+def _alignment(spec: Array) -> int:
+    """States may lie anywhere, and so may their gradients."""
+    return ALIGNMENT if spec.role in _ALIGNED or (spec.role is Role.GRADIENT and "length" in spec.axes) else 1
+
+
+def _in_kernel_form(kind: Kind, spec: Array, x: Any, task: Task) -> Any:
+    if spec.role is Role.POOL:
+        return x
+    if spec.role in (Role.OFFSETS, Role.SLOTS):
+        dtype = "int32" if kind.describe(x)[1] == "int32" else kind.widest_integer
+        task.integers[f"{spec.name}_wide"] = dtype == "int64"
+        return kind.dense(x, dtype)
+    if spec.role is Role.STATE:
+        shape = shape_of(spec, task.problem)
+        task.integers[f"{spec.name}_stride"] = math.prod(shape[1:]) if tuple(x.shape) == shape else 0
+    dtype = {Role.MASK: "bool", Role.SAVED: "uint8"}.get(spec.role) or getattr(task.problem, spec.dtype)
+    return kind.dense(x, dtype, _alignment(spec))
+
+
+def place_indices(kind: Kind, operator: Operator, problem: Problem, arrays: Sequence[Any]) -> list[Any]:
+    """Validate those indices and masks that can be read, and upload indices that are on the host."""
+    placed, first = list(arrays), arrays[0]
+    for place, (spec, x) in enumerate(zip(operator.inputs, arrays)):
+        if x is None or spec.role not in (Role.MASK, Role.OFFSETS, Role.SLOTS) or not kind.is_concrete(x):
+            continue
+        _, dtype, device = kind.describe_indices(x)
+        if spec.role is Role.MASK:
+            if device == CPU and dtype != "bool":
+                values.check_mask_values(kind.to_numpy(x))
+        elif device == CPU or (is_checking() and not kind.is_capturing(first)):
+            found = x if isinstance(x, np.ndarray) and device == CPU else kind.to_numpy(x)
+            if spec.role is Role.OFFSETS:
+                values.check_offset_values(found, problem.length)
+            else:
+                values.check_slot_values(found, len(arrays[operator.pools[0]]))
+            if device == CPU and kind.is_capturing(first):
+                raise ValueError(
+                    f"{spec.label or spec.name} is on the host, so a CUDA graph being captured cannot upload it: "
+                    "pass it as a GPU array"
+                )
+            placed[place] = kind.from_numpy(found.astype(np.int64), first) if device == CPU else x
+    return placed
+
+
+@np.errstate(over="ignore")  # a result too large for float16 becomes inf in silence, as on a GPU
+def run_on_cpu(operator: Operator, problem: Problem, buffers: Mapping[str, np.ndarray]) -> None:
+    for name, result in operator.on_cpu(problem, buffers).items():
+        if name in buffers:
+            buffers[name][...] = result
+
+
+def finish(kind: Kind, operator: Operator, arrays: Sequence[Any], out: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the results alone, each gradient in its input's shape and dtype. That of a shared input is summed."""
+    results = {spec.name: out[spec.name] for spec in operator.results if spec.name in out}
+    for spec, place in zip(operator.results, operator.differentiable if operator.forward else ()):
+        if spec.name in results:
+            x, (shape, dtype, _) = results[spec.name], kind.describe(arrays[place])
+            results[spec.name] = kind.dense(x, dtype) if x.shape == shape else kind.total(x, dtype).reshape(shape)
+    return results

@@ -1,0 +1,63 @@
+"""Checks of what arguments hold, for those on the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+
+def host_integers(name: str, values: Any) -> np.ndarray:
+    """Copy a list or host array of indices to NumPy."""
+    accepted = "must be a list of integers, a host array, or an array of the inputs' kind"
+    try:
+        array = np.asarray(values).copy()  # `np.array` warns about a PyTorch tensor
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} is a {type_name(values)}, but {accepted} ({error})") from None
+    if array.dtype == object and array.ndim == 0:
+        raise TypeError(f"{name} is a {type_name(values)}, but {accepted}")
+    if array.dtype == object:
+        raise TypeError(f"{name} is a {type_name(values)} that does not hold 64-bit integers, as it must")
+    return array if array.size else array.astype(np.int64)  # NumPy takes [] for floats
+
+
+def check_offset_values(offsets: np.ndarray, length: int) -> None:
+    if offsets[0] != 0:
+        raise ValueError(f"cu_seqlens starts at {offsets[0]}, but must start at 0")
+    (falls,) = np.nonzero(offsets[1:] < offsets[:-1])
+    if falls.size:
+        i = falls[0] + 1
+        raise ValueError(f"cu_seqlens falls from {offsets[i - 1]} to {offsets[i]} at index {i}, but must not decrease")
+    if int(offsets[-1]) > length:
+        raise ValueError(f"cu_seqlens ends at {offsets[-1]}, but must not pass the {length} tokens given")
+
+
+def check_slot_values(slots: np.ndarray, pool_size: int) -> None:
+    used = np.sort(slots[slots >= 0])
+    if used.size and int(used[-1]) >= pool_size:
+        raise ValueError(f"slots holds {used[-1]}, but must stay below the pool's size, {pool_size}")
+    repeated = used[1:][used[1:] == used[:-1]]
+    if repeated.size:
+        raise ValueError(f"slots holds {repeated[0]} more than once, but only negative slots may repeat")
+
+
+def check_mask_values(mask: np.ndarray) -> None:
+    values = mask.astype(np.float64)
+    wrong = values[~(np.isfinite(values) & (values >= 0) & (values == np.floor(values)))]
+    if wrong.size:
+        raise ValueError(
+            f"mask holds {wrong[0]:g}, but must be 1 for a token that counts and 0 for one that does not. "
+            "For an additive mask, pass `mask == 0`"
+        )
+
+
+def flag(name: str, x: Any) -> bool:
+    """Take for a truth value only what is one value: a list or a string would be true whatever it held."""
+    if x is None or isinstance(x, (int, float)) or (hasattr(x, "shape") and all(length == 1 for length in x.shape)):
+        return bool(x)
+    raise TypeError(f"{name} is a {type_name(x)}, but must be True or False, for the whole call")
+
+
+def type_name(x: object) -> str:
+    package = type(x).__module__.partition(".")[0]
+    return type(x).__name__ if package == "builtins" else f"{package}.{type(x).__name__}"

@@ -1,0 +1,1 @@
+"""Compiling and launching, through CuPy. Nothing here knows an operator or an array."""

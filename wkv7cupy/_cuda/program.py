@@ -1,0 +1,51 @@
+"""A kernel with the constants that it is compiled for, and its source text."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+_PACKAGE = Path(__file__).parent.parent
+KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+ELEMENT_TYPES = ("float32", "bfloat16", "float16")  # in the order of ELEMENT in the kernels
+
+_INCLUDE = re.compile(r'#include "(.+)"')
+
+
+class Program(NamedTuple):
+    name: str  # "tile_sweep" is in kernels/tile/sweep.cu
+    defines: tuple[tuple[str, int], ...]
+    threads: int
+    shared_bytes: int = 0
+    slices: int = 1  # blocks that share one head
+    resident_blocks: int = 1  # blocks whose registers and shared memory fit on one multiprocessor
+    architecture: str | None = None  # such as "sm_90a", if the GPU's own will not do
+
+
+def program(
+    name: str, threads: int, shared_bytes: int = 0, slices: int = 1, resident_blocks: int = 1, **constants: int
+) -> Program:
+    constants |= {"THREADS": threads, "SHARED_BYTES": shared_bytes, "RESIDENT_BLOCKS": resident_blocks}
+    defines = tuple((key, int(value)) for key, value in constants.items())
+    return Program(name, defines, threads, shared_bytes, slices, resident_blocks)
+
+
+def source(name: str, instructions: Path = KERNELS / "common/instructions.cuh") -> str:
+    """A kernel with its headers pasted in, since CuPy's cache does not notice a changed header."""
+    pasted = set()
+
+    def paste(file: str) -> list[str]:
+        if file in pasted:
+            return []
+        pasted.add(file)
+        path = instructions if file == "common/instructions.cuh" else KERNELS / file
+        lines = [f'#line 1 "kernels/{file}"']
+        for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
+            if included := _INCLUDE.match(line):
+                lines += [*paste(included[1]), f'#line {number + 1} "kernels/{file}"']
+            else:
+                lines.append("" if line == "#pragma once" else line)
+        return lines
+
+    return "\n".join(paste(name.replace("_", "/", 1) + ".cu")) + "\n"

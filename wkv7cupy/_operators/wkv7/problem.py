@@ -1,0 +1,109 @@
+"""WKV7's arrays, and the checked description of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..._core import checks
+from ..._core.checks import CPU, Argument
+from ..._core.operator import Array, Role
+
+DECAY_FORMS = ("factor", "log", "loglog", "logit")
+KERNELS = ("auto", "scan", "tile")
+MAX_HEAD_SIZE = 256
+TILE_HEAD_SIZES = (16, 32, 64, 128, 256)
+
+TOKEN_AXES, _STATE_AXES = ("batch", "length", "heads", "size"), ("sequences", "heads", "size", "size")
+R, K, V, A, B = (Array(name, TOKEN_AXES) for name in "rkvab")
+W = Array("w", TOKEN_AXES, "w_dtype", Role.PRECISE)  # in 16 bits, a decay close to 1 becomes 1
+STATE = Array("state", _STATE_AXES, "state_dtype", Role.STATE, optional=True)
+POOL = Array("pool", _STATE_AXES, "state_dtype", Role.POOL, label="state")
+FINAL = STATE._replace(name="final", label="state", when=lambda problem, given: given["return_state"])
+TOKENS = ("r", "w", "k", "v", "a", "b")
+
+
+class Problem(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    size: int
+    dtype: str
+    w_dtype: str
+    decay: str
+    kernel: str
+    sequences: int  # `batch`, unless packed
+    packed: bool = False
+    reverse: bool = False
+    every: int = 1  # tokens between the states that `states` returns
+    state_dtype: str = "float32"
+
+    @property
+    def entries(self) -> int:
+        return self.length // self.every
+
+    @property
+    def twice_size(self) -> int:
+        return 2 * self.size
+
+    @property
+    def elements(self) -> int:
+        return self.batch * self.length * self.heads * self.size
+
+    def counts(self) -> dict[str, int]:
+        return {"T": self.length, "sequences × H": self.sequences * self.heads, "every": self.every}
+
+
+def pose(
+    given: Mapping[str, Argument],
+    decay: str,
+    kernel: str = "auto",
+    reverse: bool = False,
+    every: int = 1,
+) -> Problem:
+    checks.check_choice("decay", decay, DECAY_FORMS)
+    checks.check_choice("kernel", kernel, KERNELS)
+    if every < 1:
+        raise ValueError(f"every is {every}, but must be at least 1")
+    first, w = given["r"] if "r" in given else given["k"], given["w"]
+    _check_tokens([given[name] for name in TOKENS if name in given], first)
+    _check_kernel(kernel, first)
+    sequences, packed = checks.count_sequences(given, first), "offsets" in given
+    state_dtype = "float64" if first.dtype == "float64" else "float32"
+    if "pool" in given and given["pool"].dtype == "float32":
+        state_dtype = "float32"
+    batch, length, heads, size = first.shape
+    return Problem(
+        batch, length, heads, size, first.dtype, w.dtype, decay, kernel, sequences, packed, reverse, every, state_dtype
+    )
+
+
+def _check_tokens(tokens: list[Argument], first: Argument) -> None:
+    for x in tokens:
+        if len(x.shape) != 4:
+            advice = ": split the channels into heads of size N with .reshape(B, T, C // N, N)" * (len(x.shape) == 3)
+            raise ValueError(f"{x.name} has shape {x.shape}, but must be [B, T, H, N]{advice}")
+        if x.shape != first.shape:
+            raise ValueError(f"{x.name} has shape {x.shape} and {first.name} {first.shape}, but they must be equal")
+        checks.check_device(x, first)
+        checks.check_element_type(x)
+    for x in tokens:
+        wide_w = x.name == "w" and x.dtype == "float32" and first.dtype != "float64"
+        if x.dtype != first.dtype and not wide_w:
+            raise TypeError(
+                f"{x.name} has dtype {x.dtype} and {first.name} {first.dtype}, but they must be equal "
+                "(only w may be float32 beside 16-bit inputs)"
+            )
+    if not 1 <= first.shape[3] <= MAX_HEAD_SIZE:
+        raise ValueError(f"{first.name} has shape {first.shape}, but the head size N must be from 1 to {MAX_HEAD_SIZE}")
+
+
+def _check_kernel(kernel: str, first: Argument) -> None:
+    if kernel != "auto" and first.device <= CPU:
+        raise ValueError(f"kernel is {kernel!r}, which needs a GPU, but CPU arrays accept only 'auto'")
+    if kernel == "tile" and first.dtype == "float32":
+        raise ValueError("kernel is 'tile', which needs bfloat16 or float16, but the inputs are float32: use 'auto'")
+    if kernel == "tile" and first.shape[3] not in TILE_HEAD_SIZES:
+        raise ValueError(
+            f"kernel is 'tile', which needs a head size in {TILE_HEAD_SIZES}, but N is {first.shape[3]}: use 'auto'"
+        )

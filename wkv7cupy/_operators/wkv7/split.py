@@ -1,0 +1,82 @@
+"""When to cut sequences into parts, and how long to make those. A block takes one head through one part.
+
+Few heads leave most of a GPU idle. Segments fill it by running side by side, at the price of a first pass that
+summarises them and a chain that joins the summaries.
+
+More heads than fit at once run in waves, and the last wave may be nearly empty. A relay's legs run one after another
+and cost little, but they make the waves shorter, and so that last one too.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._core.plan import ceil_div
+from ..._cuda.device import Device
+from ..._cuda.program import Program
+from .problem import Problem
+
+CHECKPOINT_TOKENS = 64
+
+_SHORTEST_SEGMENT = 256
+_STATE_TOKENS = 32  # reading and writing a sequence's state costs about as much as this many tokens
+_CHAIN_TOKENS = 32  # and so does one link of the chain, where nothing runs beside it
+_LEG_TOKENS = 96  # and starting and ending a leg as much as this many
+_MOST_LEGS = 16
+
+
+class Split(NamedTuple):
+    longest_unsplit: int
+    segment_length: int
+    jobs: int  # sequences and their parts; in a packed batch, as many as there can be
+    split_jobs: int  # the segments among them; a relay has none
+
+
+def _whole_windows(tokens: int) -> int:
+    return ceil_div(tokens, CHECKPOINT_TOKENS) * CHECKPOINT_TOKENS
+
+
+def unsplit(problem: Problem) -> Split:
+    # The tokens past a packed batch's last offset are one more job.
+    return Split(problem.length, CHECKPOINT_TOKENS, problem.sequences + problem.packed, 0)
+
+
+def choose_split(problem: Problem, device: Device, program: Program, summarizes: bool) -> Split:
+    """`program` is the pass that the segments are to keep busy."""
+    blocks_a_job = problem.heads * program.slices
+    if not blocks_a_job * problem.sequences * problem.length:
+        return unsplit(problem)
+    parallel_jobs = max(device.multiprocessors * program.resident_blocks // blocks_a_job, 1)
+    if problem.packed:
+        even_share = ceil_div(problem.length + _STATE_TOKENS * problem.sequences, parallel_jobs)
+    else:
+        even_share = ceil_div(problem.length, max(parallel_jobs // problem.sequences, 1))
+    # Shorter segments than this would lose more in the chain than they gain.
+    shortest = max(int((problem.length * _CHAIN_TOKENS / 2) ** 0.5), _SHORTEST_SEGMENT)
+    segment = _whole_windows(max(even_share, shortest))
+    # Segments pay once they more than make up for the second pass, in which blocks also share their multiprocessors.
+    longest = segment if summarizes else segment * (2 + program.resident_blocks // 2)
+    if problem.length <= longest:
+        return unsplit(problem)
+    if not problem.packed:
+        jobs = problem.sequences * ceil_div(problem.length, segment)
+        return Split(longest, segment, jobs, jobs)
+    # Each sequence is its whole segments and at most one more job, which is a segment only if the sequence is long.
+    whole_segments, sequences = problem.length // segment, unsplit(problem).jobs
+    long_sequences = min(sequences, problem.length // longest)
+    return Split(longest, segment, whole_segments + sequences, whole_segments + long_sequences)
+
+
+def choose_relay(problem: Problem, device: Device, program: Program) -> Split:
+    blocks = problem.sequences * problem.heads * program.slices
+    wave = device.multiprocessors * program.resident_blocks
+    if problem.packed or blocks <= wave or problem.length <= CHECKPOINT_TOKENS:
+        return unsplit(problem)
+
+    def duration(leg: int) -> int:
+        return ceil_div(blocks * ceil_div(problem.length, leg), wave) * (leg + _LEG_TOKENS)
+
+    leg = min((_whole_windows(ceil_div(problem.length, legs)) for legs in range(1, _MOST_LEGS + 1)), key=duration)
+    if leg >= problem.length:
+        return unsplit(problem)
+    return Split(leg, leg, problem.sequences * ceil_div(problem.length, leg), 0)

@@ -1,0 +1,79 @@
+"""The tile kernels: 16 tokens at a time on bf16 tensor cores. They are in kernels/tile/."""
+
+from __future__ import annotations
+
+from ..._cuda.device import shared_room
+from ..._cuda.program import Program
+from .family import Build, Family, fitting, ring_bytes
+from .problem import TILE_HEAD_SIZES, Problem
+
+_LARGEST_WHOLE_HEAD = 64  # above it the backward pass is two kernels
+_MATRICES_BYTES = 4 * 16 * 16 * 2
+
+
+class Tile(Family):
+    name, oldest_gpu, splits, kept_width = "tile", 80, True, 2
+
+    def supports(self, size: int, dtype: str) -> bool:
+        return dtype in ("bfloat16", "float16") and size in TILE_HEAD_SIZES
+
+    def kept(self, problem: Problem) -> dict[str, int]:
+        kept = super().kept(problem)
+        return kept if problem.size > _LARGEST_WHOLE_HEAD else {"checkpoints": kept["checkpoints"]}
+
+    def forward(self, build: Build) -> Program:
+        return sweep(build)
+
+    def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
+        return (backward(build),) if build.size <= _LARGEST_WHOLE_HEAD else (sweep(build, adjoint=True), _keys(build))
+
+    def summary(self, build: Build, adjoint: bool) -> Program:
+        return sweep(build, adjoint=adjoint, summary=True)
+
+
+def tile_bytes(width: int) -> int:
+    return 16 * width * 2
+
+
+def _key_tiles_bytes(width: int) -> int:
+    factors_and_flag = (4 * width + 128) // 128 * 128
+    return 4 * tile_bytes(width) + factors_and_flag
+
+
+def sweep(build: Build, *, adjoint: bool = False, summary: bool = False) -> Program:
+    size, _, capability = build
+    all_rows = 2 * size if summary else size
+    rows = min(all_rows, 128)
+    keeps_solved = size > _LARGEST_WHOLE_HEAD and not summary
+    values = tile_bytes(min(rows, size))
+    slot = _key_tiles_bytes(size) + values + max(tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
+    resident = 2 if rows <= 64 and ring_bytes(slot, 4) <= shared_room(capability, 2) else 1
+    room = fitting(slot, shared_room(capability, resident), 8)
+    # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
+    producers = min(room, (12 if size == 256 else 16) // resident - rows // 16)
+    slots = producers * min(room // producers, 2)
+    launch = 2 * rows + 32 * producers, ring_bytes(slot, slots), all_rows // rows, resident
+    constants = {"ADJOINT": adjoint, "SUMMARY": summary, "KEEPS_SOLVED": keeps_solved}
+    return build.program("tile_sweep", *launch, **constants, PRODUCERS=producers, SLOTS=slots)
+
+
+def backward(build: Build) -> Program:
+    size, _, capability = build
+    window = 4 * (_key_tiles_bytes(size) + 4 * tile_bytes(size) + _MATRICES_BYTES)
+    handover = (2 * size // 16 + 2) * tile_bytes(size) + _MATRICES_BYTES
+    resident = 2 if size < 64 and ring_bytes(window, 1) + ring_bytes(handover, 1) <= shared_room(capability, 2) else 1
+    room = shared_room(capability, resident)
+    handovers = fitting(handover, room - ring_bytes(window, 1), 2)
+    windows = fitting(window, room - ring_bytes(handover, handovers), 2)
+    shared = ring_bytes(window, windows) + ring_bytes(handover, handovers)
+    return build.program("tile_backward", 128 + 4 * size, shared, 1, resident, WINDOWS=windows, HANDOVERS=handovers)
+
+
+def _keys(build: Build) -> Program:
+    stage = _key_tiles_bytes(64) + tile_bytes(64) + 4 * tile_bytes(build.size)
+    shared = 2 * stage + _MATRICES_BYTES
+    resident = 2 if shared <= shared_room(build.capability, 2) else 1
+    return build.program("tile_keys", 128, shared, build.size // 64, resident)
+
+
+TILE = Tile()
