@@ -7,6 +7,8 @@
 A peer is a function `f(r, w, k, v, a, b, *, train) -> (y, backward)` on CuPy arrays, with an attribute `f.decay` that
 names its decay form. With `train`, `backward(dy)` returns the six gradients. It launches on CuPy's current stream,
 allocates from CuPy's pool, and raises NotImplementedError for a shape or dtype that it does not take.
+
+A peer with `f.operator = "time_mix"` or `"token_shift"` instead has the signature of that call, on PyTorch tensors.
 """
 
 from __future__ import annotations
@@ -26,6 +28,11 @@ from benchmarking.measure import Bench, Row, WrongResult, copy_bandwidth
 
 import wkv7cupy
 
+
+def needing_torch(name: str) -> Callable[[Bench], Iterable[Row]]:
+    return lambda bench: pkgutil.resolve_name(f"benchmarking.{name}")(bench)
+
+
 SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "bfloat16": calls.bfloat16,
     "float32": calls.float32,
@@ -34,6 +41,9 @@ SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "decay": calls.decay,
     "length": calls.length,
     "advance": calls.advance,
+    "time_mix": needing_torch("layer:time_mix"),
+    "time_mix_sequences": needing_torch("layer:time_mix_sequences"),
+    "token_shift": needing_torch("layer:token_shift"),
     "import": calls.import_time,
     "host": frameworks.host,
     "torch": frameworks.from_torch,
@@ -62,7 +72,11 @@ def parse() -> argparse.Namespace:
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--peer", action="append", default=[], metavar="MODULE:FUNCTION", help="may be repeated")
     parser.add_argument(
-        "--shape", action="append", type=shape, metavar="B,T,H,N", help="for bfloat16 and float32; may be repeated"
+        "--shape",
+        action="append",
+        type=shape,
+        metavar="B,T,H,N",
+        help="for bfloat16, float32 and time_mix; may be repeated",
     )
     parser.add_argument("--json", type=Path, help="save the results here")
     parser.add_argument("--plot", type=Path, help="draw the bfloat16 section here")
@@ -85,7 +99,7 @@ def parse() -> argparse.Namespace:
     except (ImportError, AttributeError, ValueError) as fault:
         parser.error(f"--peer: {fault}")
     for name, peer in args.peers.items():
-        if not hasattr(peer, "decay"):
+        if not hasattr(peer, "decay") and not hasattr(peer, "operator"):
             parser.error(f'--peer: {name} must name its decay form, as in {name}.decay = "loglog"')
     return args
 

@@ -93,7 +93,7 @@ def against_peers(bench: Bench, dtype: str, shapes: list[Shape], **timing: float
         case = Case(shape, dtype)
         own = run_ours(case, **timing)
         yield {"shape": str(shape), "kernel": "wkv7cupy"} | own | ratios(own, own)
-        for name, peer in bench.peers.items():
+        for name, peer in bench.peers_for("wkv7").items():
             with suppress(NotImplementedError):
                 row = run_peer(peer, case, **timing)
                 yield {"shape": str(shape), "kernel": name} | row | ratios(row, own)

@@ -26,6 +26,9 @@ class Bench(NamedTuple):
     peers: dict[str, Kernel]
     shapes: list[Shape] | None  # the user's own
 
+    def peers_for(self, operator: str) -> dict[str, Any]:
+        return {name: peer for name, peer in self.peers.items() if getattr(peer, "operator", "wkv7") == operator}
+
     def floor_ms(self, moved_bytes: int) -> float:
         return 1e3 * moved_bytes / self.bandwidth
 
@@ -52,6 +55,27 @@ def device_ms(call: Callable[[], object], duration_ms: float = 30) -> float:
     time.sleep(REST_SECONDS)
     first = replay(1)
     return first if first > 100 else replay(int(np.clip(duration_ms / first, 3, 1000)))
+
+
+def graph_ms(call: Callable[[], object], duration_ms: float = 200) -> float:
+    """The same for a call on PyTorch tensors, with no rest: the second half of a long run, as in training."""
+    import torch
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        call()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            call()
+
+    def replay(count: int) -> float:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        for event in events:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        return float(np.median([start.elapsed_time(end) for start, end in pairwise(events[count // 2 :])]))
+
+    return replay(int(np.clip(duration_ms / replay(1), 3, 2000)))
 
 
 def wall_ms(call: Callable[[], object], wait: Callable[[Any], object], count: int = 20) -> float:

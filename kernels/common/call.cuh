@@ -1,6 +1,6 @@
 // The one argument of the WKV7 kernels. Python reads its fields from the declaration below.
 #pragma once
-#include "common/block.cuh"
+#include "common/batch.cuh"
 
 constexpr int N = HEAD_SIZE;
 constexpr int CHECKPOINT_TOKENS = 64;
@@ -12,8 +12,7 @@ struct Job {
   int sequence, part;
 };
 
-// Arrays that a call does not use are null.
-struct Call {
+struct Call : Batch {
   // [B, T, H, N]; w and dw are float32 if `wide_w`
   const Element *r, *w, *k, *v, *a, *b, *dy;
   Element *y, *dr, *dw, *dk, *dv, *da, *db;
@@ -23,8 +22,6 @@ struct Call {
   float* pool;     // [pool_size, H, N, N], in place of `state` and `final`
   float* history;  // [B, T / every, H, N, N]
   float* summary;  // [B, H, 2N, N]
-  const u8* mask;
-  const void *offsets, *slots;
 
   // What one launch leaves for another, in its own family's types.
   void* checkpoints;  // [B T / CHECKPOINT_TOKENS, H, N, N]
@@ -35,10 +32,10 @@ struct Call {
   int* arrivals;      // [sequences, H]: how many warps have finished their legs
   int* tickets;       // how many of a relay's blocks have started
 
-  i64 state_stride, pool_stride, pool_size, offsets_wide, slots_wide;
-  int length, heads, sequences;
+  i64 state_stride;
+  int heads;
   DecayForm decay;
-  int wide_w, reverse, every;
+  int wide_w, every;
   int longest_unsplit, segment_length;  // a longer sequence runs as segments, or as legs, of this length
   int jobs, split_jobs;
   int stepped;  // scan/step.cu takes the sequences of one token

@@ -40,9 +40,22 @@ DEVICE f16 from_float<f16>(float x) {
   return {float_to_f16(x)};
 }
 
+template <class T>
+DEVICE u32 pack_pair(T, float first, float second) {
+  return from_float<T>(first).bits | u32(from_float<T>(second).bits) << 16;
+}
+
+#if CAPABILITY >= 80
+
+DEVICE u32 pack_pair(bf16, float first, float second) { return pack_bf16(first, second); }
+
+DEVICE u32 pack_pair(f16, float first, float second) { return pack_f16(first, second); }
+
+#endif
+
 // Neighbours in memory that move in one instruction.
 template <class T, int COUNT>
-struct alignas(sizeof(T) * COUNT) Vector {
+struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Vector {
   T x[COUNT];
 };
 

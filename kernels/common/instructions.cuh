@@ -89,6 +89,12 @@ DEVICE float fast_reciprocal(float x) {
   return y;
 }
 
+DEVICE float fast_rsqrt(float x) {
+  float y;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 DEVICE float f16_to_float(u16 bits) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(bits));

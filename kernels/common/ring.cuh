@@ -2,11 +2,11 @@
 #pragma once
 #include "common/call.cuh"
 
-// A barrier for one group of warps. A kernel has at most one such group.
-template <int WARPS>
+// A barrier for one group of warps. Only from sm_80 can a kernel have a second such group.
+template <int WARPS, int GROUP = 1>
 DEVICE void sync_group() {
   sync_warp();
-  wait_at_barrier(1, 32 * WARPS);
+  wait_at_barrier(GROUP, 32 * WARPS);
 }
 
 // Something that happens once to each item of a ring. POSTERS warps say so and go on, and WAITERS warps wait for that.

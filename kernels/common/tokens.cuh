@@ -3,27 +3,6 @@
 #pragma once
 #include "common/call.cuh"
 
-DEVICE i64 read_index(const void* indices, bool wide, int i) {
-  return wide ? static_cast<const i64*>(indices)[i] : static_cast<const int*>(indices)[i];
-}
-
-// A sequence's place among all B T tokens.
-struct Span {
-  i64 begin;
-  int length;
-};
-
-// In a packed batch, the tokens past the last offset count as one more sequence. Offsets are clamped, not trusted.
-DEVICE Span sequence_span(const Call& call, int sequence) {
-  if (!call.offsets) return {i64(sequence) * call.length, call.length};
-  auto offset = [&](int i) {
-    i64 given = i > call.sequences ? call.length : read_index(call.offsets, call.offsets_wide, i);
-    return given < 0 ? 0 : given > call.length ? call.length : int(given);
-  };
-  int begin = offset(sequence);
-  return {begin, max(offset(sequence + 1) - begin, 0)};
-}
-
 DEVICE int count_parts(const Call& call, int length) {
   return length > call.longest_unsplit ? ceil_div(length, call.segment_length) : 1;
 }
@@ -63,6 +42,12 @@ struct Piece {
   DEVICE bool stepped(const Call& call) const { return call.stepped && length == 1 && !split(); }
 
   DEVICE i64 token(const Call& call, int t) const { return first_token + (call.reverse ? -t : t); }
+
+  // Below `jobs`, and unlike `job` the same in every run, whatever order a packed batch's schedule has.
+  DEVICE i64 fixed_number(const Call& call) const {
+    if (!call.schedule) return job;
+    return sequence + (call.segments ? position / call.segment_length : 0);
+  }
 
   // Where the first token lies in a [B, T, H, N] array.
   DEVICE i64 origin(const Call& call) const { return (first_token * call.heads + head) * N; }
@@ -201,7 +186,6 @@ DEVICE Piece locate(const Call& call, u32 work, int slices, bool adjoint) {
   piece.length = piece.split() ? min(span.length - skipped, call.segment_length) : span.length;
   piece.position = span.begin + skipped;
   piece.first_token = call.reverse ? span.begin + span.length - 1 - skipped : piece.position;
-  bool real = job.sequence >= 0 && job.sequence < call.sequences;
-  piece.slot = !real ? -1 : call.slots ? read_index(call.slots, call.slots_wide, job.sequence) : job.sequence;
+  piece.slot = slot_of(call, job.sequence);
   return piece;
 }

@@ -69,10 +69,6 @@ DEVICE Accumulator diagonal(const Accumulator& m) {
   return entrywise([&](int e) { return e / 2 % 2 == e / 4 && column_of(e) == row_of(e) ? m.x[e] : 0; });
 }
 
-DEVICE u32 pack_pair(bf16, float first, float second) { return pack_bf16(first, second); }
-
-DEVICE u32 pack_pair(f16, float first, float second) { return pack_f16(first, second); }
-
 template <class T = bf16>
 DEVICE Fragment pack(const Accumulator& m) {
   Fragment out;

@@ -70,6 +70,8 @@ inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 
 inline float fast_reciprocal(float x) { return 1 / x; }
 
+inline float fast_rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
+
 float fast_exp2(float x);
 float fast_log2(float x);
 float f16_to_float(u16 bits);

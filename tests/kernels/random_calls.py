@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -188,7 +189,87 @@ def serving(draw):
     assert torch.equal(pool, want_pool), "another slot or layer changed"
 
 
-CALLS = [training, training, serving]
+def mix_inputs(draw):
+    """Eight tokens and eight weights."""
+    residual, slow = draw.note("residual", True, True, False), draw.note("slow", False, True)
+    tokens = [draw.normal(*draw.shape) for _ in range(8)]
+    tokens[0] += tokens[2]  # keeps k·r from zero, where the norm would magnify any rounding at a first token
+    spreads = [
+        (-8 if slow else -3, 2),
+        (-3 * slow, 0.3),
+        (0.8, 0.3),
+        (0.5, 0.1),
+        (0, 0.1),
+        (1, 0.3),
+        (0, 0.3),
+        (0, 0.3),
+    ]
+    dtype = draw.note("weights", draw.dtype, torch.float32)
+    weights = [(centre + spread * draw.normal(*draw.shape[2:])).to(dtype) for centre, spread in spreads]
+    inputs = [*map(draw.spoil, tokens), *weights]
+    return [x if residual or i not in (6, 7, 15) else None for i, x in enumerate(inputs)]
+
+
+def call_mix(function, *x, **options):
+    return function(*x[:6], wkv7cupy.TimeMixWeights(*x[8:16]), x[16], v_first=x[6], v_gate=x[7], **options)
+
+
+def mix_bound(draw):
+    return 5e-5 if draw.dtype == torch.float32 else 1e-2 if draw.size >= 64 else 2.5e-2
+
+
+def mix_training(draw):
+    leading = draw.note("state", None, (), (draw.sequences,), (draw.sequences,))
+    if leading is None and draw.length < 9 * (draw.sequences if draw.offsets else 1):
+        leading = ()  # at a first token from zeros the norm undoes k·r, so some gradients are nothing but rounding
+    inputs = [*mix_inputs(draw), None if leading is None else draw.state(*leading)]
+    cotangents = draw.spoil(draw.normal(*draw.shape)), draw.state(draw.sequences)
+    options = draw.options() | {name: draw.note(name, False, True) for name in ("reverse", "return_state")}
+    function = partial(call_mix, wkv7cupy.time_mix, **options)
+    got = differentiate(partial(function, kernel=draw.kernel), inputs, cotangents)
+    compare(mix_bound(draw), got, differentiate(function, widened(inputs), cotangents))
+    again = differentiate(partial(function, kernel=draw.kernel), inputs, cotangents)
+    assert all(map(torch.equal, again, got)), "the same call gives other bits"
+
+
+def plain_shift(draw, x, mix, last, reverse=False):
+    """Gathers each token's predecessor from among the tokens and `last`."""
+    tokens = draw.batch * draw.length
+    offsets = np.array(draw.offsets or np.arange(draw.batch + 1) * draw.length)
+    live = np.arange(tokens) < offsets[-1]
+    if draw.mask is not None:
+        live &= draw.mask.flatten().cpu().numpy()
+    previous, ends = np.zeros(tokens, int), []
+    for i in range(draw.sequences):
+        own = offsets[i] + np.flatnonzero(live[offsets[i] : offsets[i + 1]])[:: -1 if reverse else 1]
+        chain = np.r_[tokens + i, own]
+        previous[own] = chain[:-1]
+        ends.append(chain[-1])
+    live = torch.tensor(live, device="cuda")[:, None]
+    rows = torch.cat(
+        [x.flatten(0, 1).where(live, 0), x.new_zeros(draw.sequences, x.shape[2]) if last is None else last]
+    )
+    change = (rows[previous] - rows[:tokens]).where(live, 0)
+    return [*((rows[:tokens] + change * row).view_as(x) for row in mix), rows[ends]]
+
+
+def shift_training(draw):
+    shape = draw.batch, draw.length, draw.note("width", *[draw.heads * draw.size] * 3, draw.heads * draw.size - 3)
+    mix = draw.uniform(draw.note("mixes", *range(1, 9)), shape[2]).to(draw.note("mix", draw.dtype, torch.float32))
+    last, dlast = draw.normal(2, draw.sequences, shape[2]).to(draw.dtype)
+    inputs = draw.spoil(draw.normal(*shape)), mix, draw.pick(None, last)
+    cotangents, reverse = [*(draw.spoil(draw.normal(*shape)) for _ in mix), dlast], draw.note("reverse", False, True)
+
+    def ours(*x):
+        mixed, final = wkv7cupy.token_shift(*x, reverse=reverse, **draw.options())
+        return *mixed, final
+
+    exact = [x.nan_to_num() for x in cotangents]
+    want = differentiate(partial(plain_shift, draw, reverse=reverse), widened(inputs), exact)
+    compare(2e-5, differentiate(ours, inputs, cotangents), want)
+
+
+CALLS = [training, training, training, serving, mix_training, mix_training, shift_training]
 
 
 def run(rng):

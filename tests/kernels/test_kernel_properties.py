@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from host import cases, operations
 from host.variants import PLACES, SCANS, SMALL_TILE, TILES
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from wkv7cupy._operators.wkv7.problem import DECAY_FORMS
@@ -36,6 +36,8 @@ def calls(draw, variant, longest):
         strength=draw(st.sampled_from([1, cases.SLOW, 12])),
         seed=draw(st.integers(0, 99)),
     )
+    # From zeros, one token's y is v times the one number k·r, whose relative error no kernel can bound either.
+    assume("state" in x or not 0 < np.isfinite(x["r"][..., 0].astype(np.float32)).sum() < 3)
     return x, decay
 
 

@@ -24,7 +24,6 @@ from .plan import lay_out
 Shapes = dict[str, tuple[tuple[int, ...], str]]  # each result's shape and dtype, by name
 
 ALIGNMENT = 16
-_ALIGNED = (Role.DATA, Role.PRECISE, Role.SAVED)
 _MOST_RECORDS = 4096
 
 
@@ -174,8 +173,7 @@ def prepare(kind: Any, operator: Operator, arrays: Sequence[Any], options: tuple
 
 
 def _alignment(spec: Array) -> int:
-    """States may lie anywhere, and so may their gradients."""
-    return ALIGNMENT if spec.role in _ALIGNED or (spec.role is Role.GRADIENT and "length" in spec.axes) else 1
+    return ALIGNMENT if spec.aligned else 1
 
 
 def _in_kernel_form(kind: Kind, spec: Array, x: Any, task: Task) -> Any:

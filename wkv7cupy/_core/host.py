@@ -46,6 +46,13 @@ def walk(
     return problem, [(sequence[group], np.divmod(position[group], problem.length)) for group in groups]
 
 
+def live_tokens(problem: Problem, steps: Steps) -> np.ndarray:
+    live = np.zeros((problem.batch, problem.length), bool)
+    for _, tokens in steps:
+        live[tokens] = True
+    return live
+
+
 def incoming(name: str, gradient: Any, shape: Sequence[int]) -> np.ndarray:
     """A float64 copy of a result's gradient, or zeros for None."""
     gradient = np.zeros(shape) if gradient is None else np.array(gradient, np.float64)

@@ -39,13 +39,14 @@ class Array(NamedTuple):
     role: Role = Role.DATA
     optional: bool = False
     label: str = ""  # its name to the user, if that differs
+    aligned: bool = True  # whether the kernels need it at a multiple of 16 bytes
     # Whether an optional result exists, from the problem and the call's inputs and flags by name.
     when: Callable[[Problem, Mapping[str, Any]], bool] | None = None
 
 
-MASK = Array("mask", ("batch", "length"), role=Role.MASK, optional=True)
-OFFSETS = Array("offsets", role=Role.OFFSETS, optional=True, label="cu_seqlens")
-SLOTS = Array("slots", ("sequences",), role=Role.SLOTS, optional=True)
+MASK = Array("mask", ("batch", "length"), role=Role.MASK, optional=True, aligned=False)
+OFFSETS = Array("offsets", role=Role.OFFSETS, optional=True, label="cu_seqlens", aligned=False)
+SLOTS = Array("slots", ("sequences",), role=Role.SLOTS, optional=True, aligned=False)
 SAVED = Array("saved", ("batch",), role=Role.SAVED, optional=True, when=lambda problem, given: given["save"])
 
 

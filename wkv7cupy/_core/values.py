@@ -58,6 +58,12 @@ def flag(name: str, x: Any) -> bool:
     raise TypeError(f"{name} is a {type_name(x)}, but must be True or False, for the whole call")
 
 
+def number(name: str, x: Any) -> float:
+    if isinstance(x, (float, int, np.floating, np.integer)):
+        return float(x)
+    raise TypeError(f"{name} is a {type_name(x)}, but must be a number")
+
+
 def type_name(x: object) -> str:
     package = type(x).__module__.partition(".")[0]
     return type(x).__name__ if package == "builtins" else f"{package}.{type(x).__name__}"

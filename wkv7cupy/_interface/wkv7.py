@@ -51,7 +51,7 @@ def wkv7(
     """
     options = decay, kernel, flag("reverse", reverse), flag("return_state", return_state)
     results = _arrays.call(FORWARD, (r, w, k, v, a, b, state, mask, cu_seqlens), *options)
-    return results["y"], results["final"] if return_state else None
+    return results["y"], results.get("final")
 
 
 def vjp(

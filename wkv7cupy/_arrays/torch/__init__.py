@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..._core.execute import check, execute
+from ..._core.execute import execute
 from ..._core.operator import Operator, Role
 from ..front_end import FrontEnd
 from . import operators
@@ -39,8 +39,6 @@ class Torch(FrontEnd, Tensors):
 
     def call(self, operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Any]:
         unobserved = is_unobserved(arrays)
-        if not unobserved:
-            check(self, operator, arrays, options)  # an operator's own complaints about a wrong type are obscure
         if operator.backward is not None:
             save = needs_gradient(operator, arrays) is not None
             if not unobserved:
@@ -79,12 +77,12 @@ def autocast(operator: Operator, arrays: Sequence[Any]) -> Sequence[Any]:
 def needs_gradient(operator: Operator, arrays: Sequence[Tensor | None]) -> str | None:
     """Return the name of an input that does, if any."""
     # PyTorch would take an operator with no forward derivative for a constant.
-    if forward_ad._current_level >= 0 and any(x is not None and _has_tangent(x) for x in arrays):
+    if forward_ad._current_level >= 0 and any(isinstance(x, Tensor) and _has_tangent(x) for x in arrays):
         raise NotImplementedError("wkv7cupy has no forward-mode derivative: use torch.autograd.grad or backward()")
     if torch.is_grad_enabled():
         for place in operator.differentiable + operator.pools:
             x = arrays[place]
-            if x is not None and x.requires_grad:
+            if isinstance(x, Tensor) and x.requires_grad:
                 return operator.inputs[place].label or operator.inputs[place].name
     return None
 

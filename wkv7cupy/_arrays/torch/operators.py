@@ -22,15 +22,18 @@ _functions: dict[Operator, Any] = {}
 
 
 def dispatch(operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Tensor]:
-    """Call the registered operator. The results that were not asked for are there, and empty."""
+    """Call the registered operator."""
+    problem = check(TENSORS, operator, arrays, options)  # its own complaints about a wrong type would be obscure
     given = dict(zip(operator.parameters, (*arrays, *options)))
     results = getattr(torch.ops.wkv7cupy, operator.name).default(*[given[name] for name in operator.schema])
-    return dict(zip([spec.name for spec in operator.results], results if len(operator.results) > 1 else [results]))
+    named = zip(operator.results, results if len(operator.results) > 1 else [results])
+    return {spec.name: x for spec, x in named if spec.when is None or spec.when(problem, given)}
 
 
 def apply(operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Tensor]:
     """Call a differentiable operator with autograd, but not the dispatcher."""
-    return dict(zip([spec.name for spec in operator.results], _functions[operator].apply(*arrays, *options)))
+    results = _functions[operator].apply(*arrays, *options)
+    return {spec.name: x for spec, x in zip(operator.results, results) if x is not None}
 
 
 def run(

@@ -17,8 +17,8 @@ TILE_HEAD_SIZES = (16, 32, 64, 128, 256)
 TOKEN_AXES, _STATE_AXES = ("batch", "length", "heads", "size"), ("sequences", "heads", "size", "size")
 R, K, V, A, B = (Array(name, TOKEN_AXES) for name in "rkvab")
 W = Array("w", TOKEN_AXES, "w_dtype", Role.PRECISE)  # in 16 bits, a decay close to 1 becomes 1
-STATE = Array("state", _STATE_AXES, "state_dtype", Role.STATE, optional=True)
-POOL = Array("pool", _STATE_AXES, "state_dtype", Role.POOL, label="state")
+STATE = Array("state", _STATE_AXES, "state_dtype", Role.STATE, optional=True, aligned=False)
+POOL = Array("pool", _STATE_AXES, "state_dtype", Role.POOL, label="state", aligned=False)
 FINAL = STATE._replace(name="final", label="state", when=lambda problem, given: given["return_state"])
 TOKENS = ("r", "w", "k", "v", "a", "b")
 
@@ -66,7 +66,7 @@ def pose(
     if every < 1:
         raise ValueError(f"every is {every}, but must be at least 1")
     first, w = given["r"] if "r" in given else given["k"], given["w"]
-    _check_tokens([given[name] for name in TOKENS if name in given], first)
+    check_tokens([given[name] for name in TOKENS if name in given], first, wide_w=True)
     _check_kernel(kernel, first)
     sequences, packed = checks.count_sequences(given, first), "offsets" in given
     state_dtype = "float64" if first.dtype == "float64" else "float32"
@@ -78,7 +78,7 @@ def pose(
     )
 
 
-def _check_tokens(tokens: list[Argument], first: Argument) -> None:
+def check_tokens(tokens: list[Argument], first: Argument, wide_w: bool) -> None:
     for x in tokens:
         if len(x.shape) != 4:
             advice = ": split the channels into heads of size N with .reshape(B, T, C // N, N)" * (len(x.shape) == 3)
@@ -88,11 +88,11 @@ def _check_tokens(tokens: list[Argument], first: Argument) -> None:
         checks.check_device(x, first)
         checks.check_element_type(x)
     for x in tokens:
-        wide_w = x.name == "w" and x.dtype == "float32" and first.dtype != "float64"
-        if x.dtype != first.dtype and not wide_w:
+        is_wide_w = wide_w and x.name == "w" and x.dtype == "float32" and first.dtype != "float64"
+        if x.dtype != first.dtype and not is_wide_w:
+            exception = " (only w may be float32 beside 16-bit inputs)" * wide_w
             raise TypeError(
-                f"{x.name} has dtype {x.dtype} and {first.name} {first.dtype}, but they must be equal "
-                "(only w may be float32 beside 16-bit inputs)"
+                f"{x.name} has dtype {x.dtype} and {first.name} {first.dtype}, but they must be equal{exception}"
             )
     if not 1 <= first.shape[3] <= MAX_HEAD_SIZE:
         raise ValueError(f"{first.name} has shape {first.shape}, but the head size N must be from 1 to {MAX_HEAD_SIZE}")

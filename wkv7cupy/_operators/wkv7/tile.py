@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from ..._cuda.device import shared_room
 from ..._cuda.program import Program
 from .family import Build, Family, fitting, ring_bytes
@@ -9,6 +12,18 @@ from .problem import TILE_HEAD_SIZES, Problem
 
 _LARGEST_WHOLE_HEAD = 64  # above it the backward pass is two kernels
 _MATRICES_BYTES = 4 * 16 * 16 * 2
+
+
+class Io(NamedTuple):
+    """A kernel's way of making operands and writing results: its folder, and what it adds to the plain one."""
+
+    folder: str = "tile"
+    slot_bytes: int = 0
+    block_bytes: int = 0
+    constants: Mapping[str, int] = {}
+
+
+_PLAIN = Io()
 
 
 class Tile(Family):
@@ -40,33 +55,39 @@ def _key_tiles_bytes(width: int) -> int:
     return 4 * tile_bytes(width) + factors_and_flag
 
 
-def sweep(build: Build, *, adjoint: bool = False, summary: bool = False) -> Program:
+def sweep(build: Build, io: Io = _PLAIN, *, adjoint: bool = False, summary: bool = False) -> Program:
     size, _, capability = build
     all_rows = 2 * size if summary else size
     rows = min(all_rows, 128)
     keeps_solved = size > _LARGEST_WHOLE_HEAD and not summary
     values = tile_bytes(min(rows, size))
     slot = _key_tiles_bytes(size) + values + max(tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
-    resident = 2 if rows <= 64 and ring_bytes(slot, 4) <= shared_room(capability, 2) else 1
-    room = fitting(slot, shared_room(capability, resident), 8)
+    slot += io.slot_bytes
+    resident = 2 if rows <= 64 and ring_bytes(slot, 4) + io.block_bytes <= shared_room(capability, 2) else 1
+    room = fitting(slot, shared_room(capability, resident) - io.block_bytes, 8)
     # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
     producers = min(room, (12 if size == 256 else 16) // resident - rows // 16)
     slots = producers * min(room // producers, 2)
-    launch = 2 * rows + 32 * producers, ring_bytes(slot, slots), all_rows // rows, resident
-    constants = {"ADJOINT": adjoint, "SUMMARY": summary, "KEEPS_SOLVED": keeps_solved}
-    return build.program("tile_sweep", *launch, **constants, PRODUCERS=producers, SLOTS=slots)
+    if io.slot_bytes and not summary:
+        import os
+
+        resident, producers, slots = eval(os.environ.get("CFG", "resident, producers, room"))
+    launch = 2 * rows + 32 * producers, ring_bytes(slot, slots) + io.block_bytes, all_rows // rows, resident
+    constants = {"ADJOINT": adjoint, "SUMMARY": summary, "KEEPS_SOLVED": keeps_solved, **io.constants}
+    return build.program(f"{io.folder}_sweep", *launch, **constants, PRODUCERS=producers, SLOTS=slots)
 
 
-def backward(build: Build) -> Program:
+def backward(build: Build, io: Io = _PLAIN) -> Program:
     size, _, capability = build
-    window = 4 * (_key_tiles_bytes(size) + 4 * tile_bytes(size) + _MATRICES_BYTES)
+    window = 4 * (_key_tiles_bytes(size) + 4 * tile_bytes(size) + _MATRICES_BYTES + io.slot_bytes)
     handover = (2 * size // 16 + 2) * tile_bytes(size) + _MATRICES_BYTES
     resident = 2 if size < 64 and ring_bytes(window, 1) + ring_bytes(handover, 1) <= shared_room(capability, 2) else 1
-    room = shared_room(capability, resident)
+    room = shared_room(capability, resident) - io.block_bytes
     handovers = fitting(handover, room - ring_bytes(window, 1), 2)
     windows = fitting(window, room - ring_bytes(handover, handovers), 2)
-    shared = ring_bytes(window, windows) + ring_bytes(handover, handovers)
-    return build.program("tile_backward", 128 + 4 * size, shared, 1, resident, WINDOWS=windows, HANDOVERS=handovers)
+    shared = ring_bytes(window, windows) + ring_bytes(handover, handovers) + io.block_bytes
+    constants = {"WINDOWS": windows, "HANDOVERS": handovers, **io.constants}
+    return build.program(f"{io.folder}_backward", 128 + 4 * size, shared, 1, resident, **constants)
 
 
 def _keys(build: Build) -> Program:

@@ -1,0 +1,60 @@
+// How the kernels that run apart from WKV7 share out tokens. A thread keeps the same channels of the same head, and
+// takes every `strips`-th token. So it reads its weights once, and sums its share of their gradients in registers.
+#pragma once
+#include "mix/equations.cuh"
+
+// A thread's channels of one token.
+struct Token {
+  i64 at;
+  int count;  // of real channels; none past the last token
+  bool live;
+
+  // A token that is not live reads and writes zeros.
+  DEVICE Channels read(const Element* array) const {
+    return load_channels(array + at, live ? count : 0, N % SPAN == 0);
+  }
+
+  DEVICE void write(Element* array, const Channels& p) const {
+    store_channels(array + at, live ? p : Channels{}, count, N % SPAN == 0);
+  }
+};
+
+DEVICE bool is_live(const MixCall& call, i64 token) {
+  if (call.mask && !call.mask[token]) return false;
+  if (call.slots) return slot_of(call, sequence_of(call, token)) >= 0;
+  return !call.offsets || token < sequence_span(call, call.sequences).begin;
+}
+
+struct Strip {
+  const MixCall& call;
+  i64 strip;
+  int head;
+
+  DEVICE explicit Strip(const MixCall& call) : call(call) {
+    i64 index = (i64(block_index()) * THREADS + thread_index()) / LANES;
+    strip = index / call.heads;
+    head = index % call.heads;
+  }
+
+  // Every thread goes round equally often, since lanes exchange sums.
+  template <class F>
+  DEVICE void each_token(F f) const {
+    ROLLED
+    for (i64 first = 0; first < call.tokens; first += call.strips) {
+      i64 token = first + strip;
+      bool real = strip < call.strips && token < call.tokens;
+      f(Token{(token * call.heads + head) * N + first_channel(), real ? N - first_channel() : 0,
+              real && is_live(call, token)});
+    }
+  }
+
+  DEVICE void write_share(Weights& dW, const Channels& sum) const {
+    float* share = call.shares + ((strip * WEIGHTS + (&sum - &dW[0])) * call.heads + head) * N + first_channel();
+    store_channels(share, sum, strip < call.strips ? N - first_channel() : 0, N % SPAN == 0);
+  }
+};
+
+DEVICE Channels read_value(const MixCall& call, const Token& token, const Weights& W) {
+  Channels v = token.read(call.v);
+  return call.v_first ? mixed_value(v, token.read(call.v_first), token.read(call.v_gate), W) : v;
+}

@@ -1,0 +1,24 @@
+"""The time mix: WKV7 with its gates, key norm, group norm and bonus."""
+
+from ..._core.operator import MASK, OFFSETS, SAVED, Array, Operator, differentiate
+from ..wkv7.problem import FINAL, STATE, TOKEN_AXES
+from . import cpu, plan
+from .plan import programs
+from .problem import INPUTS, pose
+
+__all__ = ["BACKWARD", "FORWARD", "OPERATORS", "programs"]
+
+_OUT = Array("out", TOKEN_AXES)
+
+FORWARD = Operator(
+    "time_mix",
+    inputs=(*INPUTS, STATE, MASK, OFFSETS),
+    options={"eps": float, "kernel": str, "reverse": bool},
+    flags=("return_state", "save"),
+    results=(_OUT, FINAL, SAVED),
+    pose=pose,
+    plan=plan.forward,
+    on_cpu=cpu.forward,
+)
+BACKWARD = differentiate(FORWARD, "time_mix_backward", kept=plan.kept, plan=plan.backward, on_cpu=cpu.backward)
+OPERATORS = (FORWARD, BACKWARD)

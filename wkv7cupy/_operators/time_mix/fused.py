@@ -1,0 +1,37 @@
+"""The tile kernels with the time mix inside them: kernels/mix/sweep.cu and backward.cu."""
+
+from __future__ import annotations
+
+import os
+
+from ..._cuda.program import Program
+from ..wkv7 import tile
+from ..wkv7.family import Build
+
+_WEIGHTS_BYTES = 8 * 64 * 4
+_TOKEN_NUMBERS_BYTES = 128
+
+
+def _constants(name: str) -> dict[str, int]:
+    return {"SPAN": 8, "LANES": 8, "ROW_UNROLL": int(os.environ.get(name, 2))}
+
+
+class FusedTile(tile.Tile):
+    def supports(self, size: int, dtype: str) -> bool:
+        return size == 64 and super().supports(size, dtype)
+
+    def forward(self, build: Build) -> Program:
+        return self._sweep(build)
+
+    def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
+        return (tile.backward(build, tile.Io("mix", _TOKEN_NUMBERS_BYTES, _WEIGHTS_BYTES, _constants("UB"))),)
+
+    def summary(self, build: Build, adjoint: bool) -> Program:
+        return self._sweep(build, adjoint=adjoint, summary=True)
+
+    def _sweep(self, build: Build, **kind: bool) -> Program:
+        slot = 2 * tile.tile_bytes(build.size) + _TOKEN_NUMBERS_BYTES
+        return tile.sweep(build, tile.Io("mix", slot, _WEIGHTS_BYTES, _constants("UF")), **kind)
+
+
+FUSED = FusedTile()
