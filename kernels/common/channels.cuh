@@ -31,25 +31,49 @@ CHANNELWISE(*)
 
 DEVICE void operator+=(Channels& p, const Channels& q) { p = p + q; }
 
+// The same as they lie in memory. They stay in whole words, so that nothing waits for a load until they are widened.
 template <class T>
-DEVICE Channels widen(const Vector<T, SPAN>& stored) {
-  if constexpr (sizeof(T) == 4 || SPAN == 1) {
-    return channelwise([&](int i) { return to_float(stored.x[i]); });
+struct Stored {
+  static constexpr int BYTES = sizeof(T) * SPAN;
+  Vector<u32, (BYTES + 3) / 4> words;
+
+  DEVICE static Stored load(const T* first) {
+    if constexpr (BYTES < 4) {
+      return {{{first->bits}}};
+    } else {
+      return *reinterpret_cast<const Stored*>(first);
+    }
+  }
+
+  DEVICE void store(T* first) const {
+    if constexpr (BYTES < 4) {
+      first->bits = words.x[0];
+    } else {
+      *reinterpret_cast<Stored*>(first) = *this;
+    }
+  }
+};
+
+using Raw = Stored<Element>;
+
+template <class T>
+DEVICE Channels widen(const Stored<T>& stored) {
+  if constexpr (sizeof(T) == 4) {
+    return channelwise([&](int i) { return as_float(stored.words.x[i]); });
   } else {
-    auto pairs = reinterpret_cast<const Vector<u32, (SPAN + 1) / 2>&>(stored);
-    return channelwise([&](int i) { return pair_member(T{}, pairs.x[i / 2], i % 2); });
+    return channelwise([&](int i) { return pair_member(T{}, stored.words.x[i / 2], i % 2); });
   }
 }
 
 template <class T>
-DEVICE Vector<T, SPAN> narrow(const Channels& p) {
-  Vector<T, SPAN> stored;
+DEVICE Stored<T> narrow(const Channels& p) {
+  Stored<T> stored;
   UNROLL
-  for (int i = 0; i < SPAN; i++) {
-    if constexpr (sizeof(T) == 4 || SPAN == 1) {
-      stored.x[i] = from_float<T>(p.x[i]);
-    } else if (i % 2) {
-      reinterpret_cast<u32*>(&stored)[i / 2] = pack_pair(T{}, p.x[i - 1], p.x[i]);
+  for (int i = 0; 4 * i < stored.BYTES; i++) {
+    if constexpr (sizeof(T) == 4) {
+      stored.words.x[i] = as_bits(p.x[i]);
+    } else {
+      stored.words.x[i] = pack_pair(T{}, p.x[2 * i], p.x[(2 * i + 1) % SPAN]);
     }
   }
   return stored;
@@ -58,14 +82,14 @@ DEVICE Vector<T, SPAN> narrow(const Channels& p) {
 // The first `count` channels, and zeros for the rest. If `aligned`, it is all or none, and they move as one vector.
 template <class T>
 DEVICE Channels load_channels(const T* first, int count, bool aligned) {
-  if (aligned) return widen(count > 0 ? vector_at<SPAN>(first) : Vector<T, SPAN>{});
+  if (aligned) return widen(count > 0 ? Stored<T>::load(first) : Stored<T>{});
   return channelwise([&](int i) { return i < count ? to_float(first[i]) : 0; });
 }
 
 template <class T>
 DEVICE void store_channels(T* first, const Channels& p, int count, bool aligned) {
   if (aligned) {
-    if (count > 0) vector_at<SPAN>(first) = narrow<T>(p);
+    if (count > 0) narrow<T>(p).store(first);
     return;
   }
   UNROLL

@@ -153,13 +153,15 @@ struct Piece {
 // The number of this block's work. A relay's blocks wait for those with lower numbers, and a GPU may start blocks in
 // any order, so there each draws a ticket. The whole block must ask, before it uses shared memory.
 DEVICE u32 claim_work(const Call& call) {
-  if (!call.tickets) return block_index();
-  int& drawn = *static_cast<int*>(shared_memory());
-  if (thread_index() == 0) drawn = atomic_add(call.tickets, 1);
-  sync_block();
-  int ticket = uniform(drawn);
-  sync_block();
-  return ticket;
+  int work = block_index();
+  if (call.tickets) {
+    int& drawn = *static_cast<int*>(shared_memory());
+    if (thread_index() == 0) drawn = atomic_add(call.tickets, 1);
+    sync_block();
+    work = drawn;
+    sync_block();
+  }
+  return uniform(work);
 }
 
 // Work is numbered by job, then head, then slice. A relay's jobs go leg by leg.

@@ -1,39 +1,21 @@
 // The tile backward pass (tile/backward.cuh) with the whole time mix around it.
 //
-// The producers make WKV7's inputs and dy in the slot, and turn its gradients into the time mix's on the way out. For
-// that they fetch the raw inputs again, as a rule from the cache. There is no room for more tiles, so each is reused:
+// The producers make WKV7's inputs and dy in the slot, and later finish the gradients of the values. The warps of the
+// keys finish the others, each for four of a chunk's tokens. Both read the raw inputs again, as a rule from the cache.
+// There is no room for more tiles, so each is used in turn for:
 //
-//   tile       r    w    k    a         b      v         dv                  dy         matrices
-//   arriving   r    w    k    v_first   rate   v         v_gate, then y      dout       g
-//   for WKV7   r    w    k    a         b      v         the bonus's part    dy
-//   from it    dr   dw   dk   da        db               dv
-//   leaving                                    r, then v                     k, v_first   rate, v_gate
+//   tile       r    w    k    a    b      v    dv                 dy                   matrices
+//   arriving   r    w    k         rate   v    y                  v_first, then dout   v_gate, then g
+//   for WKV7   r    w    k    a    b      v    the bonus's part   dy
+//   from it    dr   dw   dk   da   db          dv
+//   leaving                               v                       v_first              v_gate
 #include "mix/formats.cuh"
 #include "mix/rows.cuh"
 #include "tile/backward.cuh"
 
-// A producer's share of the weights' gradients. Each lane has two channels of each.
-struct Share {
-  float sums[WEIGHTS][2] = {};
+static_assert(WINDOW == ROW_WARPS && BLOCKS == ROW_WARPS, "four producers, and four warps of the keys");
 
-  // Adds one of `dW` over the four lanes that have the same channels. Each keeps half of what it has, twice.
-  DEVICE void add(Weights& dW, const Channels& sum) {
-    Channels p = sum;
-    UNROLL
-    for (int half = 4; half >= 2; half /= 2) {
-      bool upper = lane_index() & (4 * half);
-      UNROLL
-      for (int i = 0; i < half; i++) {
-        float kept = upper ? p.x[half + i] : p.x[i], sent = upper ? p.x[i] : p.x[half + i];
-        p.x[i] = kept + shuffle_xor(sent, 4 * half);
-      }
-    }
-    sums[&sum - &dW[0]][0] += p.x[0];
-    sums[&sum - &dW[0]][1] += p.x[1];
-  }
-
-  DEVICE static int own_channel() { return first_channel() + lane_index() / LANES * 2; }
-};
+constexpr int KEYS_GROUP = 1, PRODUCERS_GROUP = 2;
 
 struct Io {
   struct Shared : Rings {
@@ -44,7 +26,6 @@ struct Io {
   const MixCall& call;
   const Piece& piece;
   Shared& memory;
-  Share share;
 
   DEVICE Io(const MixCall& call, const Piece& piece, Shared& memory) : call(call), piece(piece), memory(memory) {
     memory.weights.fill(call, piece.head);
@@ -56,43 +37,112 @@ struct Io {
     for (Element* array : gradients) piece.blank(call, array);
   }
 
-  DEVICE static Tile<N>& spare(Slot& slot) { return reinterpret_cast<Tile<N>&>(slot.matrices); }
+  DEVICE TokenNumbers& bonuses(Slot& slot) const { return memory.bonuses[u32(&slot - memory.windows[0])]; }
 
-  DEVICE TokenNumbers& bonus_of(Slot& slot) const { return memory.bonuses[u32(&slot - memory.windows[0])]; }
-
-  DEVICE void make_operands(Slot& slot, const Tokens& tokens) {
-    fetch_values(call, tokens, slot.v, slot.keys.a, slot.dv);
-    commit_copies();
-    fetch_keys<true>(call, tokens, slot.keys, slot.w);
-    commit_copies();
-    slot.dy.fetch(call.dout, tokens);
-    spare(slot).fetch(call.g, tokens);
-    await_copies<1>();
-    make_values(call, tokens, memory.weights, slot.v, slot.keys.a, slot.dv);
-    slot.dv.fetch(call.y, tokens);
-    commit_copies();
-    await_copies<1>();
-    make_keys<true>(tokens, memory.weights, slot.keys, slot.w, bonus_of(slot));
-    await_copies<0>();
-    make_dy(slot, tokens);
+  // Four warps add one of their `dW` over the tokens of a chunk, through `room`, and write the block's share of it.
+  template <int GROUP>
+  DEVICE void write_share(Weights& dW, const Channels& sum, int warp, void* room) const {
+    auto by_token = static_cast<float (*)[N]>(room);
+    sync_group<ROW_WARPS, GROUP>();
+    store_channels(&by_token[Row(warp).token][first_channel()], sum, SPAN, true);
+    sync_group<ROW_WARPS, GROUP>();
+    int channel = 32 * warp + lane_index();
+    if (channel >= N) return;
+    float total = 0;
+    UNROLL
+    for (int t = 0; t < CHUNK; t++) total += by_token[t][channel];
+    call.shares[((piece.fixed_number(call) * WEIGHTS + (&sum - &dW[0])) * call.heads + piece.head) * N + channel] =
+        total;
   }
 
-  DEVICE void make_dy(Slot& slot, const Tokens& tokens) {
-    Weights W = memory.weights.load(), dW = {};
-    TokenNumbers& bonuses = bonus_of(slot);
-    each_row(tokens, [&](Row row) {
-      Channels dout = row.get(slot.dy), v = row.get<bf16>(slot.v), dungated = dout * row.get(spare(slot));
-      Normalized norm(row.get<bf16>(slot.dv), call.eps);
-      float bonus = bonuses.of[row.token], dbonus = dot(dungated, v);
-      row.write(call.dg, dout * ungated(norm, bonus, v, W));
-      row.put<bf16>(slot.dy, gradient_of_y(dungated, norm, W, dW));
-      row.put<bf16>(slot.dv, dungated * bonus);
-      sync_warp();
-      bonuses.put(row, dbonus);
-    });
-    share.add(dW, dW.norm_weight);
-    share.add(dW, dW.norm_bias);
-  }
+  struct Producer {
+    const Io& io;
+    const MixCall& call;
+    Weights dW = {};
+
+    DEVICE explicit Producer(const Io& io) : io(io), call(io.call) {}
+
+    DEVICE static Tile<N>& spare(Slot& slot) { return reinterpret_cast<Tile<N>&>(slot.matrices); }
+
+    DEVICE void fetch_values(Slot& slot, const Tokens& tokens) const {
+      slot.v.fetch(call.v, tokens);
+      if (!call.v_first) return;
+      slot.dy.fetch(call.v_first, tokens);
+      spare(slot).fetch(call.v_gate, tokens);
+    }
+
+    DEVICE void make_operands(Slot& slot, const Tokens& tokens) {
+      fetch_values(slot, tokens);
+      commit_copies();
+      fetch_keys<true>(call, tokens, slot.keys, slot.w);
+      slot.dv.fetch(call.y, tokens);
+      commit_copies();
+      await_copies<1>();
+      make_values(slot);
+      slot.dy.fetch(call.dout, tokens);
+      spare(slot).fetch(call.g, tokens);
+      commit_copies();
+      await_copies<1>();
+      make_keys<true>(io.memory.weights, slot.keys, slot.w, io.bonuses(slot));
+      await_copies<0>();
+      announce(tokens);
+      make_dy(slot, tokens);
+    }
+
+    // Has the first fetches of the window before find their tokens in the cache.
+    DEVICE void announce(const Tokens& tokens) const {
+      i64 at = tokens.at(lane_index() % CHUNK - CHECKPOINT_TOKENS, 0);
+      if (!ANNOUNCES || (call.reverse ? io.piece.origin(call) - at : at - io.piece.origin(call)) < 0) return;
+      prefetch((lane_index() < CHUNK || !call.v_first ? call.v : call.v_first) + at);
+      if (call.v_first) prefetch(call.v_gate + at);
+    }
+
+    DEVICE void make_values(Slot& slot) const {
+      if (!call.v_first) return slot.v.round_to_bf16();
+      Weights W = io.memory.weights.load();
+      each_row([&](Row row) {
+        row.put<bf16>(slot.v, mixed_value(row.get(slot.v), row.get(slot.dy), row.get(spare(slot)), W));
+      });
+    }
+
+    DEVICE void make_dy(Slot& slot, const Tokens& tokens) {
+      Weights W = io.memory.weights.load();
+      TokenNumbers& bonuses = io.bonuses(slot);
+      each_row([&](Row row) {
+        Channels dout = row.get(slot.dy), v = row.get<bf16>(slot.v), dungated = dout * row.get(spare(slot));
+        Normalized norm(row.get<bf16>(slot.dv), call.eps);
+        float bonus = bonuses.of[row.token], dbonus = dot(dungated, v);
+        Channels dy = gradient_of_y(dungated, norm, W, dW);
+        Place(tokens, row).write(call.dg, dout * ungated(norm, bonus, v, W));
+        row.put<bf16>(slot.dy, dy);
+        row.put<bf16>(slot.dv, dungated * bonus);
+        sync_warp();
+        bonuses.put(row, dbonus);
+      });
+    }
+
+    DEVICE void drain(Slot& slot, const Tokens& tokens) {
+      if (!call.v_first) return each_row([&](Row row) { Place(tokens, row).write(call.dv, row.get<bf16>(slot.dv)); });
+      fetch_values(slot, tokens);
+      commit_copies();
+      Weights W = io.memory.weights.load();
+      await_copies<0>();
+      each_row([&](Row row) {
+        ValueGradients values(row.get<bf16>(slot.dv), row.get(slot.v), row.get(slot.dy), row.get(spare(slot)), W, dW);
+        Place place(tokens, row);
+        place.write(call.dv, values.dv);
+        place.write(call.dv_first, values.dv_first);
+        place.write(call.dv_gate, values.dv_gate);
+      });
+    }
+
+    DEVICE void finish() {
+      auto write = [&](Channels& sum) { io.write_share<PRODUCERS_GROUP>(dW, sum, warp_index(), io.memory.windows[0]); };
+      write(dW.norm_weight);
+      write(dW.norm_bias);
+      write(dW.v0);
+    }
+  };
 
   DEVICE static void leave_dv(Block<N, true> block, const Accumulator& dv) {
     Accumulator through_bonus = unpack(block.load());
@@ -100,73 +150,48 @@ struct Io {
     block.store(pack(dv + through_bonus));
   }
 
-  DEVICE void drain(Slot& slot, const Tokens& tokens) {
-    slot.v.fetch(call.r, tokens);
-    slot.dy.fetch(call.k, tokens);
-    spare(slot).fetch(call.rate, tokens);
-    commit_copies();
-    drain_decay(slot, tokens);
-    await_copies<0>();
-    drain_keys(slot, tokens);
-    if (!call.v_first) return each_row(tokens, [&](Row row) { row.write(call.dv, row.get<bf16>(slot.dv)); });
-    fetch_values(call, tokens, slot.v, slot.dy, spare(slot));
-    commit_copies();
-    await_copies<0>();
-    drain_values(slot, tokens);
-  }
-
-  DEVICE void drain_decay(Slot& slot, const Tokens& tokens) {
+  struct KeyResults {
+    const Io& io;
+    const MixCall& call;
+    int warp;
+    Place place;
+    Raw r, k, rate;
     Weights dW = {};
-    each_row(tokens, [&](Row row) {
-      Channels dw = row.get<bf16>(slot.w);
-      if (tokens.live(row.token)) dW.w0 += dw;
-      row.write(call.dw, dw);
-    });
-    share.add(dW, dW.w0);
-  }
 
-  DEVICE void drain_keys(Slot& slot, const Tokens& tokens) {
-    Weights W = memory.weights.load(), dW = {};
-    TokenNumbers& dbonuses = bonus_of(slot);
-    each_row(tokens, [&](Row row) {
-      OperandGradients of = {row.get<bf16>(slot.keys.r), row.get<bf16>(slot.keys.k), row.get<bf16>(slot.keys.a),
-                             row.get<bf16>(slot.keys.b), dbonuses.of[row.token]};
-      Channels k = row.get(slot.dy);
-      InputGradients inputs(of, row.get(slot.v), k, Keys(k, row.get(spare(slot)), W), W, dW);
-      row.write(call.dr, inputs.dr);
-      row.write(call.dk, inputs.dk);
-      row.write(call.drate, inputs.drate);
-    });
-    share.add(dW, dW.a0);
-    share.add(dW, dW.k_k);
-    share.add(dW, dW.k_a);
-    share.add(dW, dW.r_k);
-  }
+    DEVICE KeyResults(const Io& io, int warp) : io(io), call(io.call), warp(warp) {}
 
-  DEVICE void drain_values(Slot& slot, const Tokens& tokens) {
-    Weights W = memory.weights.load(), dW = {};
-    each_row(tokens, [&](Row row) {
-      ValueGradients values(row.get<bf16>(slot.dv), row.get(slot.v), row.get(slot.dy), row.get(spare(slot)), W, dW);
-      row.write(call.dv, values.dv);
-      row.write(call.dv_first, values.dv_first);
-      row.write(call.dv_gate, values.dv_gate);
-    });
-    share.add(dW, dW.v0);
-  }
-
-  // The producers add their shares, through their slots of the first window.
-  DEVICE void finish() {
-    auto held = [&](int warp) { return reinterpret_cast<float*>(&memory.windows[0][warp]); };
-    float* own = held(warp_index());
-    sync_warp();
-    UNROLL
-    for (int i = 0; i < 2 * WEIGHTS; i++) own[i / 2 * N + Share::own_channel() + i % 2] = share.sums[i / 2][i % 2];
-    sync_group<WINDOW, 2>();
-    for (int i = thread_index(); i < WEIGHTS * N; i += 32 * WINDOW) {
-      i64 row = (piece.fixed_number(call) * WEIGHTS + i / N) * call.heads + piece.head;
-      call.shares[row * N + i % N] = (held(0)[i] + held(1)[i]) + (held(2)[i] + held(3)[i]);
+    DEVICE void expect(const Tokens& tokens) {
+      place = Place(tokens, Row(warp));
+      r = place.read_if_live(call.r);
+      k = place.read_if_live(call.k);
+      rate = place.read_if_live(call.rate);
     }
-  }
+
+    DEVICE void take(Slot& slot) {
+      Row row(warp);
+      Weights W = io.memory.weights.load();
+      Keys keys(widen(k), widen(rate), W);
+      sync_group<ROW_WARPS, KEYS_GROUP>();
+      OperandGradients of = {row.get<bf16>(slot.keys.r), row.get<bf16>(slot.keys.k), row.get<bf16>(slot.keys.a),
+                             row.get<bf16>(slot.keys.b), io.bonuses(slot).of[row.token]};
+      Fragment dw = row.run(slot.w);
+      InputGradients inputs(of, widen(r), widen(k), keys, W, dW);
+      if (place.live) dW.w0 += widen_as<bf16>(dw);
+      place.write(call.dw, ELEMENT_IS_F16 ? as_run<Element>(widen_as<bf16>(dw)) : dw);
+      place.write(call.dr, inputs.dr);
+      place.write(call.dk, inputs.dk);
+      place.write(call.drate, inputs.drate);
+    }
+
+    DEVICE void finish() {
+      auto write = [&](Channels& sum) { io.write_share<KEYS_GROUP>(dW, sum, warp, &io.memory.handovers[0]); };
+      write(dW.w0);
+      write(dW.a0);
+      write(dW.k_k);
+      write(dW.k_a);
+      write(dW.r_k);
+    }
+  };
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) mix_backward(const MixCall call) { backward<Io>(call); }

@@ -1,42 +1,83 @@
-// The time mix on a chunk in shared memory, as a producer warp of the tile kernels does it.
+// The time mix on a chunk in shared memory, as the tile kernels' warps do it.
 //
-// The warp takes four tokens at a time, and a lane eight channels of one. Those are the 16 bytes that the same lane
-// moves to and from global memory, so nothing here waits for another lane.
+// A warp takes a row of four tokens at a time, and a lane eight channels of one. Those are the 16 bytes that the same
+// lane moves when its warp fetches a tile, so it need not wait for any other.
 #pragma once
 #include "mix/equations.cuh"
 #include "tile/decay.cuh"
 
 static_assert(N == 64 && SPAN == 8 && LANES == 8, "a block owns a whole head");
 
-// A lane's channels of one of the chunk's tokens.
+constexpr int ROW_WARPS = 4;  // so many take a whole chunk at once
+
+template <class T>
+DEVICE Channels widen_as(const Fragment& run) {
+  return widen(Stored<T>{{{run.x[0], run.x[1], run.x[2], run.x[3]}}});
+}
+
+template <class T>
+DEVICE Fragment as_run(const Channels& p) {
+  Vector<u32, 4> words = narrow<T>(p).words;
+  return {{words.x[0], words.x[1], words.x[2], words.x[3]}};
+}
+
+// A lane's channels of one of a chunk's tokens, in any tile.
 struct Row {
-  const Tokens& tokens;
   int token;
+  u32 offset;
+
+  DEVICE explicit Row(int index)
+      : token(4 * index + lane_index() / LANES), offset(tile_offset<N>(token, first_channel())) {}
+
+  DEVICE Fragment& run(Tile<N>& tile) const { return reinterpret_cast<Fragment&>(tile.data[offset]); }
 
   template <class T = Element>
   DEVICE Channels get(Tile<N>& tile) const {
-    Vector<T, SPAN> stored = vector_at<SPAN>(reinterpret_cast<const T*>(&tile(token, first_channel())));
-    return widen(stored);
+    Fragment stored = run(tile);
+    return widen_as<T>(stored);
   }
 
   template <class T>
   DEVICE void put(Tile<N>& tile, const Channels& p) const {
-    vector_at<SPAN>(reinterpret_cast<T*>(&tile(token, first_channel()))) = narrow<T>(p);
-  }
-
-  // A token that is not live leaves as zeros.
-  DEVICE void write(Element* array, const Channels& p) const {
-    Vector<Element, SPAN> stored = narrow<Element>(p);
-    Fragment run = select(tokens.live(token), reinterpret_cast<Fragment&>(stored), {});
-    if (token < tokens.count) *reinterpret_cast<Fragment*>(array + tokens.at(token, first_channel())) = run;
+    run(tile) = as_run<T>(p);
   }
 };
 
+// Rolled, because the instruction cache cannot keep up with more code.
 template <class F>
-DEVICE void each_row(const Tokens& tokens, F f) {
+DEVICE void each_row(F f) {
   UNROLL_BY(ROW_UNROLL)
-  for (int first = 0; first < CHUNK; first += 32 / LANES) f(Row{tokens, first + lane_index() / LANES});
+  for (int index = 0; index < ROW_WARPS; index++) f(Row(index));
 }
+
+// The same channels in any [B, T, H, N] array.
+struct Place {
+  i64 at;
+  bool inside, live;  // within the piece; and not masked either
+
+  Place() = default;
+
+  DEVICE Place(const Tokens& tokens, const Row& row)
+      : at(tokens.at(row.token, first_channel())), inside(row.token < tokens.count), live(tokens.live(row.token)) {}
+
+  // For token t of a piece. Nothing waits for the mask until `live` is used.
+  DEVICE Place(const Call& call, const Piece& piece, int t) : inside(t >= 0 && t < piece.length), live(inside) {
+    at = (piece.token(call, t) * call.heads + piece.head) * N + first_channel();
+    if (call.mask && inside) live = call.mask[piece.token(call, t)];
+  }
+
+  DEVICE Raw read(const Element* array) const { return inside ? Raw::load(array + at) : Raw{}; }
+
+  DEVICE Raw read_if_live(const Element* array) const { return live ? Raw::load(array + at) : Raw{}; }
+
+  // A token that is not live leaves as zeros.
+  DEVICE void write(Element* array, const Fragment& run) const {
+    Fragment out = select(live, run, {});
+    if (inside) *reinterpret_cast<Fragment*>(array + at) = out;
+  }
+
+  DEVICE void write(Element* array, const Channels& p) const { write(array, as_run<Element>(p)); }
+};
 
 // The head's weights, in halves of a lane's channels, so that a warp's loads cover all banks.
 struct SharedWeights {
@@ -79,26 +120,11 @@ DEVICE void fetch_keys(const MixCall& call, const Tokens& tokens, KeyTiles<N>& k
   if (WITH_R) keys.r.fetch(call.r, tokens);
 }
 
-DEVICE void fetch_values(const MixCall& call, const Tokens& tokens, Tile<N>& v, Tile<N>& v_first, Tile<N>& v_gate) {
-  v.fetch(call.v, tokens);
-  if (!call.v_first) return;
-  v_first.fetch(call.v_first, tokens);
-  v_gate.fetch(call.v_gate, tokens);
-}
-
-DEVICE void make_values(const MixCall& call, const Tokens& tokens, const SharedWeights& weights, Tile<N>& v,
-                        Tile<N>& v_first, Tile<N>& v_gate) {
-  if (!call.v_first) return v.round_to_bf16();
-  Weights W = weights.load();
-  each_row(tokens, [&](Row row) { row.put<bf16>(v, mixed_value(row.get(v), row.get(v_first), row.get(v_gate), W)); });
-}
-
 template <bool WITH_BONUS>
-DEVICE void make_keys(const Tokens& tokens, const SharedWeights& weights, KeyTiles<N>& tiles, Tile<N>& w,
-                      TokenNumbers& bonus) {
+DEVICE void make_keys(const SharedWeights& weights, KeyTiles<N>& tiles, Tile<N>& w, TokenNumbers& bonus) {
   Weights W = weights.load();
   sync_warp();
-  each_row(tokens, [&](Row row) {
+  each_row([&](Row row) {
     Channels logit = W.w0 + row.get(w);
     Keys keys(row.get(tiles.k), row.get(tiles.b), W);
     if (WITH_BONUS) bonus.put(row, bonus_of(row.get(tiles.r), keys.k, W));

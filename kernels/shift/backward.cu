@@ -6,24 +6,25 @@
 // So whoever takes a token writes the gradient of the one before it, or of `last`. An ending passes on dfinal.
 #include "shift/walk.cuh"
 
-struct Incoming {
-  Channels of[MOST_MIXES], kept = {}, passed = {};
+struct Loaded {
+  Raw x, dmixed[MOST_MIXES];
+};
 
-  DEVICE Incoming(const Walk& walk, i64 token, const Channels (&mix)[MOST_MIXES]) {
-    UNROLL
-    for (int m = 0; m < MOST_MIXES; m++) of[m] = walk.read(walk.call.dmixed[m], token);
+struct Parts {
+  Channels kept = {}, passed = {};
+
+  DEVICE Parts(const Loaded& token, const Channels (&mix)[MOST_MIXES]) {
     UNROLL
     for (int m = 0; m < MOST_MIXES; m++) {
-      kept += of[m];
-      passed += of[m] * mix[m];
+      kept += widen(token.dmixed[m]);
+      passed += widen(token.dmixed[m]) * mix[m];
     }
     kept = kept - passed;
   }
 };
 
 struct Previous {
-  Element* gradients;
-  i64 row;
+  Element* gradient;
   Channels x, kept;
 };
 
@@ -32,34 +33,39 @@ KERNEL(THREADS, RESIDENT_BLOCKS) shift_backward(const ShiftCall call) {
   Channels mix[MOST_MIXES], dmix[MOST_MIXES] = {};
   walk.read_mixes(mix);
   Previous previous;
+  auto load = [&](i64 at) {
+    Loaded token = {Raw::load(call.x + at)};
+    UNROLL
+    for (int m = 0; m < MOST_MIXES; m++) token.dmixed[m] = walk.read(call.dmixed[m], at);
+    return token;
+  };
   auto open = [&](int sequence, i64 token) {
     if (token == NONE) {
-      previous = {call.dlast, sequence, walk.read(call.last, sequence), {}};
+      previous = {call.dlast ? call.dlast + walk.at(sequence) : nullptr,
+                  widen(walk.read(call.last, walk.at(sequence)))};
     } else {
-      previous = {call.dx, token, walk.read(call.x, token), Incoming(walk, token, mix).kept};
+      Loaded loaded = load(walk.at(token));
+      previous = {call.dx + walk.at(token), widen(loaded.x), Parts(loaded, mix).kept};
     }
   };
-  auto pass_back = [&](const Channels& passed) {
-    walk.write(previous.gradients, previous.row, previous.kept + passed);
-  };
+  auto pass_back = [&](const Channels& passed) { walk.write(previous.gradient, 0, previous.kept + passed); };
   if (walk.has_ending()) {
     Sequence sequence = walk.ending();
     open(sequence.index, sequence.before(call, sequence.end()));
-    pass_back(walk.read(call.dfinal, sequence.index));
+    pass_back(widen(walk.read(call.dfinal, walk.at(sequence.index))));
   }
   if (!walk.has_strip()) return;
 
-  auto take = [&](i64 token) {
-    Channels x = walk.read(call.x, token);
-    Incoming incoming(walk, token, mix);
-    pass_back(incoming.passed);
+  auto take = [&](i64 at, const Loaded& token) {
+    Parts parts(token, mix);
+    pass_back(parts.passed);
     UNROLL
-    for (int m = 0; m < MOST_MIXES; m++) dmix[m] += incoming.of[m] * (previous.x - x);
-    previous = {call.dx, token, x, incoming.kept};
+    for (int m = 0; m < MOST_MIXES; m++) dmix[m] += widen(token.dmixed[m]) * (previous.x - widen(token.x));
+    previous = {call.dx + at, widen(token.x), parts.kept};
   };
-  walk.each_token(open, take, [&](i64 token) { walk.write(call.dx, token, {}); });
+  walk.each_token(open, load, take, [&](i64 at) { walk.write(call.dx, at, {}); });
   UNROLL
   for (int m = 0; m < MOST_MIXES; m++) {
-    if (m < call.mixes) walk.write(call.shares, walk.job * call.mixes + m, dmix[m]);
+    if (m < call.mixes) walk.write(call.shares, walk.at(walk.job * call.mixes + m), dmix[m]);
   }
 }

@@ -4,27 +4,27 @@
 KERNEL(THREADS, RESIDENT_BLOCKS) shift_forward(const ShiftCall call) {
   Walk walk(call);
   auto recall = [&](int sequence, i64 token) {
-    return token == NONE ? walk.read(call.last, sequence) : walk.read(call.x, token);
+    return widen(walk.read(token == NONE ? call.last : call.x, walk.at(token == NONE ? sequence : token)));
   };
   if (walk.has_ending()) {
     Sequence sequence = walk.ending();
-    walk.write(call.final, sequence.index, recall(sequence.index, sequence.before(call, sequence.end())));
+    walk.write(call.final, walk.at(sequence.index), recall(sequence.index, sequence.before(call, sequence.end())));
   }
   if (!walk.has_strip()) return;
 
   Channels mix[MOST_MIXES], previous;
   walk.read_mixes(mix);
-  auto write_mixes = [&](i64 token, const Channels& x, const Channels& change) {
+  auto open = [&](int sequence, i64 token) { previous = recall(sequence, token); };
+  auto load = [&](i64 at) { return Raw::load(call.x + at); };
+  auto take = [&](i64 at, const Raw& loaded) {
+    Channels x = widen(loaded);
     UNROLL
-    for (int m = 0; m < MOST_MIXES; m++) {
-      if (m < call.mixes) walk.write(call.mixed[m], token, x + change * mix[m]);
-    }
-  };
-  auto take = [&](i64 token) {
-    Channels x = walk.read(call.x, token);
-    write_mixes(token, x, previous - x);
+    for (int m = 0; m < MOST_MIXES; m++) walk.write(call.mixed[m], at, x + (previous - x) * mix[m]);
     previous = x;
   };
-  walk.each_token([&](int sequence, i64 token) { previous = recall(sequence, token); }, take,
-                  [&](i64 token) { write_mixes(token, {}, {}); });
+  auto skip = [&](i64 at) {
+    UNROLL
+    for (int m = 0; m < MOST_MIXES; m++) walk.write(call.mixed[m], at, {});
+  };
+  walk.each_token(open, load, take, skip);
 }

@@ -2,11 +2,11 @@
 //
 //   a strip      `strip_length` consecutive positions, in the order in which their sequences take them
 //   an ending    what follows the last live token of one sequence
+//
+// A kernel is built for up to MOST_MIXES mixes, and a width that is a multiple of SPAN.
 #pragma once
 #include "common/batch.cuh"
 #include "common/channels.cuh"
-
-constexpr int MOST_MIXES = 8;  // and the width is a multiple of SPAN
 
 struct ShiftCall : Batch {
   const Element *x, *dmixed[8];  // [B, T, C]
@@ -20,6 +20,8 @@ struct ShiftCall : Batch {
 };
 
 constexpr i64 NONE = -1;
+
+DEVICE bool is_live(const ShiftCall& call, i64 token) { return !call.mask || call.mask[token]; }
 
 struct Sequence {
   int index;
@@ -36,7 +38,7 @@ struct Sequence {
   // The nearest live token before a position.
   DEVICE i64 before(const ShiftCall& call, i64 position) const {
     while (--position >= span.begin) {
-      if (!call.mask || call.mask[token(call, position)]) return token(call, position);
+      if (is_live(call, token(call, position))) return token(call, position);
     }
     return NONE;
   }
@@ -59,47 +61,58 @@ struct Walk {
 
   DEVICE Sequence ending() const { return Sequence(call, job - call.strips); }
 
-  // A null array is zeros to read, and nothing to write.
-  template <class T>
-  DEVICE Channels read(const T* array, i64 row) const {
-    return load_channels(array + row * call.width + first_channel, array ? call.width - first_channel : 0, true);
-  }
+  DEVICE i64 at(i64 row) const { return row * call.width + first_channel; }
+
+  // A null array is zeros.
+  DEVICE static Raw read(const Element* array, i64 at) { return array ? Raw::load(array + at) : Raw{}; }
 
   template <class T>
-  DEVICE void write(T* array, i64 row, const Channels& p) const {
-    store_channels(array + row * call.width + first_channel, p, array ? call.width - first_channel : 0, true);
+  DEVICE static void write(T* array, i64 at, const Channels& p) {
+    if (array) narrow<T>(p).store(array + at);
   }
 
+  // Zeros for those past M.
   DEVICE void read_mixes(Channels (&mix)[MOST_MIXES]) const {
-    UNROLL
-    for (int m = 0; m < MOST_MIXES; m++) {
-      int count = m < call.mixes ? call.width - first_channel : 0;
-      mix[m] = load_weights(call.mix, call.wide_mix, i64(m) * call.width + first_channel, count, true);
-    }
+    auto read_all = [&](bool wide) {
+      UNROLL
+      for (int m = 0; m < MOST_MIXES; m++) mix[m] = load_weights(call.mix, wide, at(m), m < call.mixes, true);
+    };
+    if (call.wide_mix) return read_all(true);
+    read_all(false);
   }
 
-  // Calls skip(token) or take(token) for each token of the strip. Before the first that it takes of each sequence, it
-  // calls open(sequence, the previous live token or NONE).
-  template <class Open, class Take, class Skip>
-  DEVICE void each_token(Open open, Take take, Skip skip) const {
+  // Calls skip(at) or take(at, load(at)) for each token of the strip, with the loads of GROUP tokens under way at once.
+  // Before the first that it takes of each sequence, it calls open(sequence, the previous live token or NONE).
+  template <class Open, class Load, class Take, class Skip>
+  DEVICE void each_token(Open open, Load load, Take take, Skip skip) const {
     i64 position = job * call.strip_length, end = min(position + call.strip_length, call.tokens);
     while (position < end) {
       Sequence sequence(call, sequence_of(call, position));
       if (position < sequence.span.begin || position >= sequence.end()) {  // only with offsets out of order
-        skip(position++);
+        skip(at(position++));
         continue;
       }
-      bool real = slot_of(call, sequence.index) >= 0, opened = false;
-      for (i64 stop = min(end, sequence.end()); position < stop; position++) {
-        i64 token = sequence.token(call, position);
-        if (!real || (call.mask && !call.mask[token])) {
-          skip(token);
-          continue;
+      i64 stop = min(end, sequence.end()), first_live = slot_of(call, sequence.index) < 0 ? stop : position;
+      while (first_live < stop && !is_live(call, sequence.token(call, first_live))) first_live++;
+      for (; position < first_live; position++) skip(at(sequence.token(call, position)));
+      if (position < stop) open(sequence.index, sequence.before(call, position));
+      ROLLED
+      for (; position < stop; position += GROUP) {
+        auto token = [&](int i) { return sequence.token(call, min(position + i, stop - 1)); };
+        decltype(load(0)) loaded[GROUP];
+        UNROLL
+        for (int i = 0; i < GROUP; i++) loaded[i] = load(at(token(i)));
+        UNROLL
+        for (int i = 0; i < GROUP; i++) {
+          if (position + i >= stop) break;
+          if (is_live(call, token(i))) {
+            take(at(token(i)), loaded[i]);
+          } else {
+            skip(at(token(i)));
+          }
         }
-        if (!opened) open(sequence.index, sequence.before(call, position));
-        opened = true;
-        take(token);
       }
+      position = stop;
     }
   }
 };

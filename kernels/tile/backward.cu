@@ -16,31 +16,47 @@ struct Io {
     piece.blank_key_gradients(call);
   }
 
-  // Leaves r, w, k, a and b as `Format` says, and v and dy in bf16.
-  DEVICE void make_operands(Slot& slot, const Tokens& tokens) const {
-    if (!call.wide_w) slot.w.fetch(call.w, tokens);
-    slot.keys.r.fetch(call.r, tokens);
-    slot.keys.k.fetch(call.k, tokens);
-    slot.keys.a.fetch(call.a, tokens);
-    slot.keys.b.fetch(call.b, tokens);
-    slot.v.fetch(call.v, tokens);
-    slot.dy.fetch(call.dy, tokens);
-    commit_copies();
-    await_copies<0>();
-    slot.v.round_to_bf16();
-    slot.dy.round_to_bf16();
-  }
+  struct Producer {
+    const Call& call;
+
+    DEVICE explicit Producer(const Io& io) : call(io.call) {}
+
+    // Leaves r, w, k, a and b as `Format` says, and v and dy in bf16.
+    DEVICE void make_operands(Slot& slot, const Tokens& tokens) const {
+      if (!call.wide_w) slot.w.fetch(call.w, tokens);
+      slot.keys.r.fetch(call.r, tokens);
+      slot.keys.k.fetch(call.k, tokens);
+      slot.keys.a.fetch(call.a, tokens);
+      slot.keys.b.fetch(call.b, tokens);
+      slot.v.fetch(call.v, tokens);
+      slot.dy.fetch(call.dy, tokens);
+      commit_copies();
+      await_copies<0>();
+      slot.v.round_to_bf16();
+      slot.dy.round_to_bf16();
+    }
+
+    DEVICE void drain(Slot& slot, const Tokens& tokens) const {
+      drain_key_gradients<32>(call, tokens, slot.keys, slot.w, 0);
+      slot.dv.drain(call.dv, tokens);
+    }
+
+    DEVICE void finish() const {}
+  };
 
   // For a warp of the values, and its block of the slot's dv.
   DEVICE static void leave_dv(Block<N, true> block, const Accumulator& dv) { block.store(pack<Element>(dv)); }
 
-  DEVICE void drain(Slot& slot, const Tokens& tokens) const {
-    drain_key_gradients<32>(call, tokens, slot.keys, slot.w, 0);
-    slot.dv.drain(call.dv, tokens);
-  }
+  // What a warp of the keys does before and after it finds a chunk's gradients, and at the end.
+  struct KeyResults {
+    DEVICE KeyResults(const Io&, int) {}
 
-  // For each producer, after its last chunk.
-  DEVICE void finish() const {}
+    DEVICE void expect(const Tokens&) const {}
+
+    DEVICE void take(Slot&) const {}
+
+    DEVICE void finish() const {}
+  };
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) tile_backward(const Call call) { backward<Io>(call); }

@@ -46,6 +46,7 @@ template <class Io>
 struct Backward {
   const Call& call;
   const Piece& piece;
+  const Io& io;
   Rings& memory;
   int rounds;
 
@@ -55,22 +56,23 @@ struct Backward {
     return piece.chunk<CHUNK>(call, (rounds - 1 - round) * WINDOW + i);
   }
 
-  DEVICE void produce(Io io, int i) const {
+  DEVICE void produce(int i) const {
+    typename Io::Producer producer(io);
     ROLLED
     for (int round = 0; round < rounds + WINDOWS; round++) {
       Slot& slot = memory.windows[round][i];
       if (round >= WINDOWS) {
         Tokens finished = tokens_of(round - WINDOWS, i);
         memory.windows.used.await(round - WINDOWS);
-        io.drain(slot, finished);
+        producer.drain(slot, finished);
       }
       if (round >= rounds) continue;
       Tokens tokens = tokens_of(round, i);
-      io.make_operands(slot, tokens);
+      producer.make_operands(slot, tokens);
       prepare(call, tokens, slot.keys, slot.w, slot.matrices);
       memory.windows.filled.post(round);
     }
-    io.finish();
+    producer.finish();
   }
 
   DEVICE bool has_checkpoint(int round) const { return round < rounds && piece.has_checkpoint(first_token(round)); }
@@ -163,15 +165,19 @@ struct Backward {
   }
 
   DEVICE void finish_keys(int warp) const {
+    typename Io::KeyResults results(io, warp);
     ROLLED
     for (u32 visit = 0; visit < rounds * WINDOW; visit++) {
       int round = visit / WINDOW, i = WINDOW - 1 - visit % WINDOW;
       Tokens tokens = tokens_of(round, i);
+      results.expect(tokens);
       memory.handovers.filled.await(visit);
       find_key_gradients(tokens, memory.windows[round][i], memory.handovers[visit], warp);
       memory.handovers.used.post(visit);
+      results.take(memory.windows[round][i]);
       if (i == 0) memory.windows.used.post(round);
     }
+    results.finish();
   }
 };
 
@@ -183,9 +189,9 @@ DEVICE void backward(const Arguments& call) {
   Io io(call, piece, memory);
   memory.windows.open();
   memory.handovers.open();
-  Backward<Io> backward = {call, piece, memory, ceil_div(piece.length, CHECKPOINT_TOKENS)};
+  Backward<Io> backward = {call, piece, io, memory, ceil_div(piece.length, CHECKPOINT_TOKENS)};
   int warp = warp_index();
-  if (warp < WINDOW) return backward.produce(io, warp);
+  if (warp < WINDOW) return backward.produce(warp);
   if (warp >= WINDOW + BLOCKS) return backward.finish_keys(warp - WINDOW - BLOCKS);
   backward.carry_values(warp - WINDOW);
 }

@@ -3,7 +3,10 @@
 #include "tile/sweep.cuh"
 
 struct Io {
-  using Slot = SweepSlot;
+  struct Slot : KeySlot {
+    Tile<VALUES> values;
+  };
+
   using Shared = SweepRing<Slot>;
 
   const Call& call;
@@ -25,11 +28,22 @@ struct Io {
     slot.values.fetch((ADJOINT ? call.dy : call.v) + first_row % N, tokens);
   }
 
-  // Once those have landed, leaves r, w, k, a and b as `Format` says, and the values in bf16.
+  // Once those have landed, leaves r, w, k, a and b as `Format` says.
   DEVICE void make_operands(Slot& slot, const Tokens&) const { slot.values.round_to_bf16(); }
 
-  // Where the consumers put y or dv.
-  DEVICE static Tile<VALUES>& output(Slot& slot) { return slot.values; }
+  // A consumer's view of the values.
+  struct Values {
+    DEVICE Values(const Io&, int) {}
+
+    // Holds v or dy in bf16, and is left with y or dv.
+    DEVICE static Tile<VALUES>& tile(Slot& slot, u32) { return slot.values; }
+
+    // Calls `release` once it has done with the slot.
+    template <class Release>
+    DEVICE static void after_step(Slot&, u32, Release release) {
+      release();
+    }
+  };
 
   DEVICE void drain(Slot& slot, const Tokens& tokens) const {
     slot.values.drain((ADJOINT ? call.dv : call.y) + first_row, tokens);

@@ -19,9 +19,8 @@ constexpr int ROWS = 16 * CONSUMERS, VALUES = ROWS < N ? ROWS : N;
 constexpr int SLICES = (SUMMARY ? 2 * N : N) / ROWS;
 constexpr bool WITH_R = !SUMMARY || ADJOINT, WITH_K = !SUMMARY || !ADJOINT;
 
-struct SweepSlot {
+struct KeySlot {
   KeyTiles<N> keys;
-  Tile<VALUES> values;  // v or dy, then y or dv
 
   union {
     Tile<N> w;
@@ -81,14 +80,14 @@ struct Sweep {
     for (int j = 0; j < S.BLOCKS; j++) checkpoint_block(checkpoint, top / 16, j) = pack(S.block[j]);
   }
 
-  DEVICE void take_through(StateRows& S, Slot& slot, int warp, bool strong) const {
-    int block = warp % slot.values.BLOCKS;
-    Fragment input = SUMMARY && first_row + 16 * warp >= N ? Fragment{} : slot.values[block].transposed().load();
+  DEVICE void take_through(StateRows& S, Slot& slot, Tile<VALUES>& tile, int warp, bool strong) const {
+    auto values = tile[warp % tile.BLOCKS].transposed();
+    Fragment input = SUMMARY && first_row + 16 * warp >= N ? Fragment{} : values.load();
     Step step = ADJOINT ? adjoint_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong)
                         : forward_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong);
     if (SUMMARY) return;
     sync_warp();
-    io.output(slot)[block].transposed().store(pack<Format::Result>(step.output));
+    values.store(pack<Format::Result>(step.output));
 #if KEEPS_SOLVED
     slot.after_w.solved[warp].transposed().store(step.solved);
 #endif
@@ -96,6 +95,7 @@ struct Sweep {
 
   DEVICE void consume(int warp) const {
     int top = first_row + 16 * warp;
+    typename Io::Values values(io, warp);
     StateRows S;
     if (SUMMARY) {
       S.fill([&](int row, int column) { return float(top + row - N == column); });
@@ -109,11 +109,11 @@ struct Sweep {
       Slot& slot = ring[step];
       // With no branch inside a step, its loads overlap its products.
       if (slot.keys.is_strong()) {
-        take_through(S, slot, warp, true);
+        take_through(S, slot, values.tile(slot, step), warp, true);
       } else {
-        take_through(S, slot, warp, false);
+        take_through(S, slot, values.tile(slot, step), warp, false);
       }
-      ring.used.post(step);
+      values.after_step(slot, step, [&] { ring.used.post(step); });
     }
     if (SUMMARY) return S.store(piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
     S.store(piece.end(call, ADJOINT), top);

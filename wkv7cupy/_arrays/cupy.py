@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from .._core.checks import Description
 from .._core.kind import EagerKind
 from .._cuda import graphs, launch, runtime
-from .._cuda.arguments import Launch
+from .._cuda.arguments import Launch, Launches
 from .._cuda.copy import copy
 from . import dlpack
 from .front_end import FrontEnd
@@ -73,16 +73,18 @@ class CuPy(FrontEnd, EagerKind):
     def stream(self, device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr
 
-    def launch(self, launches: Sequence[Launch], arguments: dict[str, int], device: int, arrays: Sequence[Any]) -> None:
+    def launch(
+        self, launches: Launches, arguments: dict[str, int], device: int, inputs: Iterable[Any], results: dict[str, Any]
+    ) -> None:
         if launch.is_capturing(device, stream := self.stream(device)):
             with launch.current(device):
-                graphs.keep(stream, arrays)
+                graphs.keep(stream, [*inputs, *results.values()])
         launch.enqueue(launches, arguments, device, stream)
 
     def _fill(self, target: Array, source: Array, copying: Launch) -> Array:
         if target.size:
             addresses = {"source": source.data.ptr, "target": target.data.ptr}
-            self.launch([copying], addresses, source.data.device_id, [source, target])
+            self.launch([copying], addresses, source.data.device_id, [source], {"target": target})
         return target
 
 

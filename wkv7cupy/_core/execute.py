@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._cuda import launch
-from .._cuda.arguments import Launch
+from .._cuda.arguments import Bound
 from . import checks, values
 from .checks import CPU
 from .kind import EagerKind, Kind
@@ -38,9 +38,8 @@ class Task(NamedTuple):
 
 class _Record(NamedTuple):
     inputs: tuple[tuple[str, int, int], ...]  # each one's name, its place in the call, and its alignment
-    integers: dict[str, int]
     allocations: tuple[tuple[str, tuple[int, ...] | None, str], ...]  # with no shape, like the first input
-    launches: Sequence[Launch]
+    launches: Sequence[Bound]
     device: int
     has_indices: bool
 
@@ -52,8 +51,12 @@ def execute(
     kind: EagerKind, operator: Operator, arrays: Sequence[Any], options: tuple, into: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
     """Return the results by name. `into` has arrays, in the kernels' form, to use for some."""
-    key = None if into else _key(kind, operator, arrays, options)
-    if (record := _records.get(key)) and (out := _replay(kind, record, arrays)):
+    key = operator, options, None if into else kind.layouts(arrays)
+    try:
+        record = _records.get(key)
+    except TypeError:
+        record = None  # an option that cannot be hashed, which the check will name
+    if record and (out := _replay(kind, record, arrays)):
         return out
 
     task, first = prepare(kind, operator, arrays, options), arrays[0]
@@ -70,46 +73,36 @@ def execute(
 
     # Everything is allocated by now, so running out of memory cannot leave a pool half updated.
     addresses = {name: kind.address(x) for name, x in buffers.items()}
-    kind.launch(plan.launches, addresses | task.integers, device, [*buffers.values()])
+    kind.launch(plan.launches, addresses | task.integers, device, task.inputs.values(), out)
     results = finish(kind, operator, arrays, out)
     given = [(spec, place) for place, spec in enumerate(operator.inputs) if arrays[place] is not None]
     as_given = all(task.inputs[spec.name] is arrays[place] for spec, place in given)
-    if key and as_given and all(results[name] is out[name] for name in results):
+    if key[2] and as_given and all(results[name] is out[name] for name in results):
         if len(_records) >= _MOST_RECORDS:
             _records.clear()
         like_first = kind.describe(first)[:2]
         _records[key] = _Record(
             tuple((spec.name, place, _alignment(spec)) for spec, place in given),
-            task.integers,
             tuple((name, None if made == like_first else made[0], made[1]) for name, made in shapes.items()),
-            plan.launches,
+            [each.bind(task.integers, buffers) for each in plan.launches],
             device,
             any(arrays[place] is not None for place in operator.indices),
         )
     return results
 
 
-def _key(kind: EagerKind, operator: Operator, arrays: Sequence[Any], options: tuple) -> Any:
-    try:
-        hash(options)
-    except TypeError:
-        return None  # and the check will name that option
-    layouts = kind.layouts(arrays)
-    return layouts and (operator, options, layouts)
-
-
 def _replay(kind: EagerKind, record: _Record, arrays: Sequence[Any]) -> dict[str, Any] | None:
     if record.has_indices and is_checking():
         return None
-    arguments, address, out, first = record.integers.copy(), kind.address, {}, arrays[0]
+    addresses, address, out, first = {}, kind.address, {}, arrays[0]
     for name, place, alignment in record.inputs:
-        arguments[name] = at = address(arrays[place])
+        addresses[name] = at = address(arrays[place])
         if at % alignment or not at:
             return None
     for name, shape, dtype in record.allocations:
         out[name] = x = kind.empty_like(first) if shape is None else kind.empty(shape, dtype, first)
-        arguments[name] = address(x)
-    kind.launch(record.launches, arguments, record.device, [*arrays, *out.values()])
+        addresses[name] = address(x)
+    kind.launch(record.launches, addresses, record.device, arrays, out)
     out.pop("workspace", None)
     return out
 

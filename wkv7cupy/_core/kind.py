@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._cuda import launch
-from .._cuda.arguments import Launch
+from .._cuda.arguments import Launches
 from .checks import CPU, Description
 
 
@@ -92,6 +92,8 @@ class EagerKind(Kind):
         _, _, device = self.describe(like)
         return device != CPU and launch.is_capturing(device, self.stream(device))
 
-    def launch(self, launches: Sequence[Launch], arguments: dict[str, int], device: int, arrays: Sequence[Any]) -> None:
-        """`arrays` own the addresses among the arguments."""
+    def launch(
+        self, launches: Launches, arguments: dict[str, int], device: int, inputs: Iterable[Any], results: dict[str, Any]
+    ) -> None:
+        """The inputs and results own the addresses among the arguments."""
         launch.enqueue(launches, arguments, device, self.stream(device))

@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import re
 import struct
-from collections.abc import Callable, Mapping
-from operator import itemgetter
+from array import array
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .program import Program, source
@@ -35,20 +35,46 @@ class Launch(NamedTuple):
 
     def parameters(self, arguments: Mapping[str, int]) -> bytes:
         """A field gets its place, or else the constant or the argument of its name, or else zero."""
-        zeros, in_order, layout = argument_of(self.program.name)
-        fields = {**zeros, **arguments, **self.constants}
+        codes, values = argument_of(self.program.name), {**arguments, **self.constants}
         for field, buffer, offset, _ in self.places:
             base = arguments.get(buffer, 0)
-            fields[field] = base and base + offset
-        return layout.pack(*in_order(fields))
+            values[field] = base and base + offset
+        return struct.pack("".join(codes.values()), *[values.get(field, 0) for field in codes])
+
+    def bind(self, integers: Mapping[str, int], arrays: Collection[str]) -> Bound:
+        """Pack all but the addresses of `arrays`."""
+        places, before, pointers = {place.field: place for place in self.places}, "", []
+        for field, code in argument_of(self.program.name).items():
+            _, buffer, offset, _ = places.get(field) or Place(field, field)
+            if buffer in arrays:
+                pointers.append((struct.calcsize(before + "0Q") // 8, buffer, offset))
+            before += code
+        return Bound(self.program, self.blocks, array("Q", self.parameters(integers)), tuple(pointers))
+
+
+class Bound(NamedTuple):
+    """A launch that lacks only some addresses."""
+
+    program: Program
+    blocks: int
+    words: array
+    pointers: tuple[tuple[int, str, int], ...]  # each one's word, its array, and its offset into that
+
+    def parameters(self, addresses: Mapping[str, int]) -> bytes:
+        words = self.words[:]
+        for index, name, offset in self.pointers:
+            words[index] = addresses[name] + offset
+        return words.tobytes()
+
+
+Launches = Sequence[Launch | Bound]
 
 
 @functools.cache
-def argument_of(kernel: str) -> tuple[dict[str, int], Callable[..., Any], struct.Struct]:
+def argument_of(kernel: str) -> dict[str, str]:
     text = re.sub(r"//.*", "", source(kernel))
     (name,) = re.findall(rf"\b{kernel}\(const (\w+) call\)", text)
-    codes = _fields(text, name)
-    return dict.fromkeys(codes, 0), itemgetter(*codes), struct.Struct("".join(codes.values()))
+    return _fields(text, name)
 
 
 def _fields(text: str, name: str) -> dict[str, str]:
@@ -59,5 +85,5 @@ def _fields(text: str, name: str) -> dict[str, str]:
         for pointer, field, length in re.findall(r"(\*?) ?(\w+)(?:\[(\d+)\])?", declarators):
             for index in range(int(length)) if length else [""]:
                 codes[f"{field}{index}"] = "Q" if pointer else _CODES.get(type_name, "i")
-    codes[next(reversed(codes))] += "0q"  # a struct ends on a multiple of 8 bytes
+    codes[next(reversed(codes))] += "0Q"  # a struct ends on a multiple of 8 bytes
     return codes

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from . import runtime, threads
-from .arguments import Launch
+from .arguments import Launches
 from .device import DEFAULT_SHARED_BYTES, Device
 from .program import Program, source
 
@@ -39,7 +39,7 @@ def is_capturing(device: int, stream: int) -> bool:
         return runtime.cupy().cuda.runtime.streamIsCapturing(stream)
 
 
-def enqueue(launches: Sequence[Launch], arguments: dict[str, int], device: int, stream: int) -> None:
+def enqueue(launches: Launches, arguments: dict[str, int], device: int, stream: int) -> None:
     """Launch in order, first compiling whatever has not been."""
     driver = runtime.cupy().cuda.driver
     if driver.ctxGetCurrent() != _context(device):

@@ -13,7 +13,12 @@ _TOKEN_NUMBERS_BYTES = 128
 
 
 def _constants(name: str) -> dict[str, int]:
-    return {"SPAN": 8, "LANES": 8, "ROW_UNROLL": int(os.environ.get(name, 2))}
+    return {
+        "SPAN": 8,
+        "LANES": 8,
+        "ANNOUNCES": int(os.environ.get("AN", 1)),
+        "ROW_UNROLL": int(os.environ.get(name, 1)),
+    }
 
 
 class FusedTile(tile.Tile):
@@ -30,8 +35,10 @@ class FusedTile(tile.Tile):
         return self._sweep(build, adjoint=adjoint, summary=True)
 
     def _sweep(self, build: Build, **kind: bool) -> Program:
-        slot = 2 * tile.tile_bytes(build.size) + _TOKEN_NUMBERS_BYTES
-        return tile.sweep(build, tile.Io("mix", slot, _WEIGHTS_BYTES, _constants("UF")), **kind)
+        values = tile.tile_bytes(build.size)  # the block has two, and the slots none
+        return tile.sweep(
+            build, tile.Io("mix", _TOKEN_NUMBERS_BYTES - values, _WEIGHTS_BYTES + 2 * values, _constants("UF")), **kind
+        )
 
 
 FUSED = FusedTile()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..._core.plan import Plan, ceil_div, lay_out
 from ..._cuda.arguments import Launch, Place
@@ -12,25 +13,36 @@ from ..._cuda.program import ELEMENT_TYPES, Program, program
 from ..sums import add_up, sum_program
 from .problem import Problem
 
-_THREADS, _SPAN = 128, 4  # a thread takes so many channels, or one if the width is no multiple of that
+_THREADS = 128
 
 
-def _forward(dtype: str, width: int) -> Program:
-    span, resident = eval(os.environ.get("SF", "4, 5"))
-    return _program("shift_forward", dtype, 1 if width % span else span, resident)
+class _Build(NamedTuple):
+    most_mixes: int
+    span: int  # channels for a thread; the width must be a multiple
+    group: int  # tokens whose loads are under way at once
+    resident_blocks: int
 
 
-def _backward(dtype: str, width: int) -> Program:
-    span, resident = eval(os.environ.get("SK", "4, 4"))
-    return _program("shift_backward", dtype, 1 if width % span else span, resident)
+# A call takes the first that it fits. RWKV-7 has one mix and six.
+def _builds():
+    return {
+        "shift_forward": (_Build(1, 8, 4, 6), _Build(*eval(os.environ.get("SF", "6,8,4,4"))), _Build(8, 1, 4, 8)),
+        "shift_backward": (_Build(1, 8, 4, 4), _Build(*eval(os.environ.get("SK", "6,4,2,4"))), _Build(8, 1, 2, 6)),
+    }
 
 
-def _program(name: str, dtype: str, span: int, resident: int) -> Program:
-    return program(name, _THREADS, 0, 1, resident, ELEMENT=ELEMENT_TYPES.index(dtype), SPAN=span)
+def _program(name: str, build: _Build, dtype: str) -> Program:
+    constants = {"MOST_MIXES": build.most_mixes, "SPAN": build.span, "GROUP": build.group}
+    return program(name, _THREADS, 0, 1, build.resident_blocks, ELEMENT=ELEMENT_TYPES.index(dtype), **constants)
+
+
+def _choose(name: str, problem: Problem) -> Program:
+    build = next(b for b in _builds()[name] if problem.mixes <= b.most_mixes and problem.width % b.span == 0)
+    return _program(name, build, problem.dtype)
 
 
 def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
-    return *(kernel(dtype, width) for kernel in (_backward, _forward) for width in (8, 1)), sum_program(dtype)
+    return *(_program(name, build, dtype) for name, builds in _builds().items() for build in builds), sum_program(dtype)
 
 
 def _columns(problem: Problem, kernel: Program) -> int:
@@ -55,14 +67,14 @@ def _walk(problem: Problem, kernel: Program, strip_length: int, *places: Place) 
 
 @lru_cache(maxsize=1024)
 def forward(problem: Problem, device: Device, saves: bool) -> Plan:
-    kernel = _forward(problem.dtype, problem.width)
+    kernel = _choose("shift_forward", problem)
     return Plan(_walk(problem, kernel, min(_one_wave(problem, device, kernel), int(os.environ.get("SL", 16)))))
 
 
 @lru_cache(maxsize=1024)
 def backward(problem: Problem, device: Device, saves: bool) -> Plan:
     """Each strip leaves a share of the gradient of `mix`, so they are as few as will do."""
-    kernel, width = _backward(problem.dtype, problem.width), problem.mixes * problem.width
+    kernel, width = _choose("shift_backward", problem), problem.mixes * problem.width
     strip_length = min(_one_wave(problem, device, kernel), int(os.environ.get("SB", 10**9)))
     strips = ceil_div(problem.batch * problem.length, strip_length)
     (shares,), size = lay_out("workspace", {"shares": strips * width * 4})

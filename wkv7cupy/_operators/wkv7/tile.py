@@ -68,10 +68,6 @@ def sweep(build: Build, io: Io = _PLAIN, *, adjoint: bool = False, summary: bool
     # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
     producers = min(room, (12 if size == 256 else 16) // resident - rows // 16)
     slots = producers * min(room // producers, 2)
-    if io.slot_bytes and not summary:
-        import os
-
-        resident, producers, slots = eval(os.environ.get("CFG", "resident, producers, room"))
     launch = 2 * rows + 32 * producers, ring_bytes(slot, slots) + io.block_bytes, all_rows // rows, resident
     constants = {"ADJOINT": adjoint, "SUMMARY": summary, "KEEPS_SOLVED": keeps_solved, **io.constants}
     return build.program(f"{io.folder}_sweep", *launch, **constants, PRODUCERS=producers, SLOTS=slots)
