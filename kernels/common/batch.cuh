@@ -5,9 +5,10 @@
 // Arrays that a call does not use are null.
 struct Batch {
   const u8* mask;
-  const void *offsets, *slots;
+  const void *offsets, *slots, *save_to;
+  void* pool;  // [pool_size, ...], in place of the initial and the final states
   i64 pool_stride, pool_size;
-  int offsets_wide, slots_wide;
+  int offsets_wide, slots_wide, save_to_wide;
   int length, sequences, reverse;
 };
 

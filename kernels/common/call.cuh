@@ -7,6 +7,8 @@ constexpr int CHECKPOINT_TOKENS = 64;
 
 enum class DecayForm : int { factor, log, loglog, logit };
 
+enum class PoolType : int { float32, bfloat16, float16 };
+
 // One entry of a packed batch's schedule. A negative sequence marks an unused entry.
 struct Job {
   int sequence, part;
@@ -19,7 +21,6 @@ struct Call : Batch {
   // [sequences, H, N, N]
   const float *state, *dfinal;
   float *final, *dstate;
-  float* pool;     // [pool_size, H, N, N], in place of `state` and `final`
   float* history;  // [B, T / every, H, N, N]
   float* summary;  // [B, H, 2N, N]
 
@@ -38,7 +39,9 @@ struct Call : Batch {
   int wide_w, every;
   int longest_unsplit, segment_length;  // a longer sequence runs as segments, or as legs, of this length
   int jobs, split_jobs;
-  int stepped;  // scan/step.cu takes the sequences of one token
+  int longest_stepped;  // the step kernel takes the sequences of up to so many tokens
+  PoolType pool_type;
+  int transposed;  // whether the pool has keys as rows
 };
 
 // For w and dw, if `wide_w`.
@@ -47,4 +50,6 @@ DEVICE const float* wide(const Element* array) { return reinterpret_cast<const f
 DEVICE float* wide(Element* array) { return reinterpret_cast<float*>(array); }
 
 // Where an element lies in one head's state.
-DEVICE int state_offset(int value, int key) { return value * N + key; }
+DEVICE int state_offset(int value, int key, bool transposed = false) {
+  return transposed ? key * N + value : value * N + key;
+}

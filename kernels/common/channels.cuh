@@ -31,43 +31,16 @@ CHANNELWISE(*)
 
 DEVICE void operator+=(Channels& p, const Channels& q) { p = p + q; }
 
-// The same as they lie in memory. They stay in whole words, so that nothing waits for a load until they are widened.
-template <class T>
-struct Stored {
-  static constexpr int BYTES = sizeof(T) * SPAN;
-  Vector<u32, (BYTES + 3) / 4> words;
-
-  DEVICE static Stored load(const T* first) {
-    if constexpr (BYTES < 4) {
-      return {{{first->bits}}};
-    } else {
-      return *reinterpret_cast<const Stored*>(first);
-    }
-  }
-
-  DEVICE void store(T* first) const {
-    if constexpr (BYTES < 4) {
-      first->bits = words.x[0];
-    } else {
-      *reinterpret_cast<Stored*>(first) = *this;
-    }
-  }
-};
-
-using Raw = Stored<Element>;
+using Raw = Stored<Element, SPAN>;
 
 template <class T>
-DEVICE Channels widen(const Stored<T>& stored) {
-  if constexpr (sizeof(T) == 4) {
-    return channelwise([&](int i) { return as_float(stored.words.x[i]); });
-  } else {
-    return channelwise([&](int i) { return pair_member(T{}, stored.words.x[i / 2], i % 2); });
-  }
+DEVICE Channels widen(const Stored<T, SPAN>& stored) {
+  return channelwise([&](int i) { return stored[i]; });
 }
 
 template <class T>
-DEVICE Stored<T> narrow(const Channels& p) {
-  Stored<T> stored;
+DEVICE Stored<T, SPAN> narrow(const Channels& p) {
+  Stored<T, SPAN> stored;
   UNROLL
   for (int i = 0; 4 * i < stored.BYTES; i++) {
     if constexpr (sizeof(T) == 4) {
@@ -82,7 +55,7 @@ DEVICE Stored<T> narrow(const Channels& p) {
 // The first `count` channels, and zeros for the rest. If `aligned`, it is all or none, and they move as one vector.
 template <class T>
 DEVICE Channels load_channels(const T* first, int count, bool aligned) {
-  if (aligned) return widen(count > 0 ? Stored<T>::load(first) : Stored<T>{});
+  if (aligned) return widen(count > 0 ? Stored<T, SPAN>::load(first) : Stored<T, SPAN>{});
   return channelwise([&](int i) { return i < count ? to_float(first[i]) : 0; });
 }
 
@@ -103,3 +76,30 @@ DEVICE Channels load_weights(const void* array, bool wide, i64 at, int count, bo
   if (wide) return load_channels(static_cast<const float*>(array) + at, count, aligned);
   return load_channels(static_cast<const Element*>(array) + at, count, aligned);
 }
+
+#ifdef HEAD_SIZE
+
+// A thread's channels of one token, in any [B, T, H, N] array.
+struct Token {
+  static constexpr bool ALIGNED = HEAD_SIZE % SPAN == 0;
+  i64 at;
+  int count;  // of real channels
+  bool live;
+
+  // A token that is not live reads and writes zeros.
+  template <class T>
+  DEVICE Channels read(const T* array) const {
+    return load_channels(array + at, live ? count : 0, ALIGNED);
+  }
+
+  DEVICE Channels read_if_given(const Element* array) const {
+    return load_channels(array + at, live && array ? count : 0, ALIGNED);
+  }
+
+  template <class T>
+  DEVICE void write(T* array, const Channels& p) const {
+    store_channels(array + at, live ? p : Channels{}, count, ALIGNED);
+  }
+};
+
+#endif

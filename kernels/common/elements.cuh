@@ -68,3 +68,51 @@ template <int COUNT, class T>
 DEVICE Vector<T, COUNT> vector_at(const T* first) {
   return *reinterpret_cast<const Vector<T, COUNT>*>(first);
 }
+
+// Neighbours as they were loaded. They stay in whole words, so that nothing waits for the load before they are wanted.
+template <class T, int COUNT>
+struct Stored {
+  static constexpr int BYTES = sizeof(T) * COUNT;
+  Vector<u32, (BYTES + 3) / 4> words;
+
+  DEVICE static Stored load(const T* first) {
+    if constexpr (BYTES < 4) {
+      return {{{first->bits}}};
+    } else {
+      return *reinterpret_cast<const Stored*>(first);
+    }
+  }
+
+  DEVICE void store(T* first) const {
+    if constexpr (BYTES < 4) {
+      first->bits = words.x[0];
+    } else {
+      *reinterpret_cast<Stored*>(first) = *this;
+    }
+  }
+
+  DEVICE T element(int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return as_float(words.x[i]);
+    } else {
+      return {u16(words.x[i / 2] >> i % 2 * 16)};
+    }
+  }
+
+  // In place of a zero.
+  DEVICE void insert(int i, T x) {
+    if constexpr (sizeof(T) == 4) {
+      words.x[i] = as_bits(x);
+    } else {
+      words.x[i / 2] |= u32(x.bits) << i % 2 * 16;
+    }
+  }
+
+  DEVICE float operator[](int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return as_float(words.x[i]);
+    } else {
+      return pair_member(T{}, words.x[i / 2], i % 2);
+    }
+  }
+};

@@ -107,6 +107,26 @@ DEVICE u16 float_to_f16(float x) {
   return bits;
 }
 
+// Unlike the kernels' other arithmetic, it keeps subnormal numbers.
+DEVICE float multiply_toward_zero(float x, float y) {
+  float product;
+  asm("mul.rz.f32 %0, %1, %2;" : "=f"(product) : "f"(x), "f"(y));
+  return product;
+}
+
+DEVICE u32 pack_f16_toward_zero(float first, float second) {
+  u32 pair;
+  asm(
+#if CAPABILITY >= 80
+      "cvt.rz.f16x2.f32 %0, %1, %2;"
+#else
+      "{ .reg .b16 low, high; cvt.rz.f16.f32 high, %1; cvt.rz.f16.f32 low, %2; mov.b32 %0, {low, high}; }"
+#endif
+      : "=r"(pair)
+      : "f"(second), "f"(first));
+  return pair;
+}
+
 #if CAPABILITY >= 80
 
 DEVICE u32 pack_bf16(float first, float second) {

@@ -3,6 +3,8 @@
 #pragma once
 #include "common/call.cuh"
 
+DEVICE bool is_stepped(const Call& call, int length) { return length > 0 && length <= call.longest_stepped; }
+
 DEVICE int count_parts(const Call& call, int length) {
   return length > call.longest_unsplit ? ceil_div(length, call.segment_length) : 1;
 }
@@ -39,7 +41,7 @@ struct Piece {
 
   DEVICE bool runs(const Call& call) const { return slot >= 0 && (!call.slots || slot < call.pool_size); }
 
-  DEVICE bool stepped(const Call& call) const { return call.stepped && length == 1 && !split(); }
+  DEVICE bool stepped(const Call& call) const { return is_stepped(call, length) && !split(); }
 
   DEVICE i64 token(const Call& call, int t) const { return first_token + (call.reverse ? -t : t); }
 
@@ -78,18 +80,19 @@ struct Piece {
     return states ? states + (i64(sequence) * call.heads + head) * N * N : nullptr;
   }
 
-  DEVICE float* in_pool(const Call& call) const { return call.pool + slot * call.pool_stride + i64(head) * N * N; }
+  DEVICE bool starts_in_pool(const Call& call) const { return call.relayed ? opens() : !split(); }
+
+  DEVICE bool ends_in_pool(const Call& call) const { return closes() && length > 0 && !call.save_to; }
 
   // Where the sequence starts and ends, going forward or back. Null is zeros to read, and nothing to write.
   DEVICE const float* sequence_start(const Call& call, bool adjoint) const {
     if (adjoint) return own_state(call, call.dfinal);
-    if (call.pool) return in_pool(call);
     return call.state ? call.state + sequence * call.state_stride + i64(head) * N * N : nullptr;
   }
 
   DEVICE float* sequence_end(const Call& call, bool adjoint) const {
     if (adjoint) return own_state(call, call.dstate);
-    return call.pool ? in_pool(call) : own_state(call, call.final);
+    return own_state(call, call.final);
   }
 
   DEVICE float* sequence_summary(const Call& call) const {
@@ -164,12 +167,32 @@ DEVICE u32 claim_work(const Call& call) {
   return uniform(work);
 }
 
-// Work is numbered by job, then head, then slice. A relay's jobs go leg by leg.
-DEVICE Piece locate(const Call& call, u32 work, int slices, bool adjoint) {
+// Work is numbered by job, then head, then slice.
+DEVICE Piece share_of_job(const Call& call, u32 work, int slices) {
   Piece piece;
   piece.slice = work % slices;
   piece.head = work / slices % call.heads;
   piece.job = work / slices / call.heads;
+  return piece;
+}
+
+// For a launch whose jobs are the sequences, whole and in order.
+DEVICE Piece locate_sequence(const Call& call, u32 work, int slices) {
+  Piece piece = share_of_job(call, work, slices);
+  piece.sequence = piece.job;
+  piece.slot = slot_of(call, piece.sequence);
+  Span span = sequence_span(call, piece.sequence);
+  piece.part = 0;
+  piece.parts = 1;
+  piece.length = span.length;
+  piece.position = span.begin;
+  piece.first_token = call.reverse ? span.begin + span.length - 1 : span.begin;
+  return piece;
+}
+
+// A relay's jobs go leg by leg.
+DEVICE Piece locate(const Call& call, u32 work, int slices, bool adjoint) {
+  Piece piece = share_of_job(call, work, slices);
   Job job = {piece.job, 0};
   if (call.schedule) {
     job = call.schedule[piece.job];

@@ -19,12 +19,16 @@ struct Weights {
 DEVICE int first_channel() { return u32(thread_index()) % LANES * SPAN; }
 
 DEVICE Weights read_weights(const MixCall& call, int head) {
-  auto read = [&](const void* array) {
-    return load_weights(array, call.wide_weights, i64(head) * N + first_channel(), array ? N - first_channel() : 0,
-                        N % SPAN == 0);
+  // Choosing the type once leaves all the loads under way together.
+  auto read_all = [&](bool wide) -> Weights {
+    auto read = [&](const void* array) {
+      int count = array ? N - first_channel() : 0;
+      return load_weights(array, wide, i64(head) * N + first_channel(), count, N % SPAN == 0);
+    };
+    return {read(call.w0),  read(call.a0),          read(call.k_k),       read(call.k_a),
+            read(call.r_k), read(call.norm_weight), read(call.norm_bias), read(call.v0)};
   };
-  return {read(call.w0),  read(call.a0),          read(call.k_k),       read(call.k_a),
-          read(call.r_k), read(call.norm_weight), read(call.norm_bias), read(call.v0)};
+  return sizeof(Element) == 4 || call.wide_weights ? read_all(true) : read_all(false);
 }
 
 DEVICE float across_lanes(float x) {

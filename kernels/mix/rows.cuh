@@ -12,7 +12,7 @@ constexpr int ROW_WARPS = 4;  // so many take a whole chunk at once
 
 template <class T>
 DEVICE Channels widen_as(const Fragment& run) {
-  return widen(Stored<T>{{{run.x[0], run.x[1], run.x[2], run.x[3]}}});
+  return widen(Stored<T, SPAN>{{{run.x[0], run.x[1], run.x[2], run.x[3]}}});
 }
 
 template <class T>

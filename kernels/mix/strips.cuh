@@ -3,22 +3,6 @@
 #pragma once
 #include "mix/equations.cuh"
 
-// A thread's channels of one token.
-struct Token {
-  i64 at;
-  int count;  // of real channels; none past the last token
-  bool live;
-
-  // A token that is not live reads and writes zeros.
-  DEVICE Channels read(const Element* array) const {
-    return load_channels(array + at, live ? count : 0, N % SPAN == 0);
-  }
-
-  DEVICE void write(Element* array, const Channels& p) const {
-    store_channels(array + at, live ? p : Channels{}, count, N % SPAN == 0);
-  }
-};
-
 DEVICE bool is_live(const MixCall& call, i64 token) {
   if (call.mask && !call.mask[token]) return false;
   if (call.slots) return slot_of(call, sequence_of(call, token)) >= 0;

@@ -67,7 +67,8 @@ struct Io {
       Weights W = io.memory.weights.load(), unused = {};
       value = widen(first);
       if (ADJOINT) {
-        value = gradient_of_y(value * widen(third), Normalized(widen(Stored<bf16>{second.words}), io.call.eps), W, unused);
+        value = gradient_of_y(value * widen(third), Normalized(widen(Stored<bf16, SPAN>{second.words}), io.call.eps), W,
+                              unused);
       } else if (io.call.v_first) {
         value = mixed_value(value, widen(second), widen(third), W);
       }
@@ -89,7 +90,7 @@ struct Io {
       Fragment y = row.run(tile(slot, step));
       Normalized norm(widen_as<bf16>(y), io.call.eps);
       done.current.write(io.call.out, ungated(norm, bonus, done.value, io.memory.weights.load()) * widen(done.g));
-      if (io.call.y) done.current.write(io.call.y, y);  // in bf16, whatever the element type
+      if (!SERVING && io.call.y) done.current.write(io.call.y, y);  // in bf16, whatever the element type
     }
   };
 };

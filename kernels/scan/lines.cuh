@@ -16,28 +16,6 @@ static_assert(PADDED >= N && SHARE % 4 == 0, "a share is whole vectors");
 // Channels move to and from global memory in runs of this many.
 constexpr int RUN = N % 4 ? 1 : 4;
 
-// A run as it was loaded. It stays in whole words, so that nothing waits for the load before the numbers are wanted.
-template <class T>
-struct RawRun {
-  Vector<u32, (sizeof(T) * RUN + 3) / 4> words;
-
-  DEVICE void load(const T* first) {
-    if constexpr (sizeof(T) * RUN < 4) {
-      words.x[0] = first->bits;
-    } else {
-      words = *reinterpret_cast<const decltype(words)*>(first);
-    }
-  }
-
-  DEVICE float operator[](int i) const {
-    if constexpr (sizeof(T) == 4) {
-      return as_float(words.x[i]);
-    } else {
-      return pair_member(T{}, words.x[i / 2], i % 2);
-    }
-  }
-};
-
 // Whether a channel, among those that are taken WIDTH at a time, is not padding.
 template <int WIDTH>
 DEVICE bool real_channel(int channel) {

@@ -28,7 +28,7 @@ DEVICE void each_run(F f) {
 // WIDTH channels of a chunk on their way in.
 template <class T, int WIDTH>
 struct Incoming {
-  RawRun<T> runs[(CHUNK * WIDTH / RUN + WARPGROUP - 1) / WARPGROUP];
+  Stored<T, RUN> runs[(CHUNK * WIDTH / RUN + WARPGROUP - 1) / WARPGROUP];
 
   // Padding and tokens that are not live arrive as zeros.
   template <bool WHOLE>
@@ -36,7 +36,7 @@ struct Incoming {
     each_run<WIDTH>([&](int i, int t, int column) {
       runs[i] = {};
       if ((WHOLE || tokens.live(t)) && real_channel<WIDTH>(first_channel + column)) {
-        runs[i].load(array + tokens.at(t, first_channel + column));
+        runs[i] = Stored<T, RUN>::load(array + tokens.at(t, first_channel + column));
       }
     });
   }

@@ -2,10 +2,12 @@
 //
 //   forward    S from the first token on: writes y, the final state, and what the backward pass keeps
 //   HISTORY    the same, writing only the state after every so many tokens
+//   SERVING    the same from a pool, writing y and states in that pool
 //   ADJOINT    dS from the last token back: writes dv, x and the initial state's gradient
 //
 // Asked for a summary, it carries a second set of rows from the identity, fed nothing, and writes only [Z; M].
 // Rows are independent: each team of consumers owns a few, and the producers move tokens in and out (scan/staging.cuh).
+#include "common/pool.cuh"
 #include "scan/staging.cuh"
 
 struct Stage {
@@ -137,21 +139,38 @@ struct Sweep {
     }
   }
 
-  DEVICE void carry() const {
+  DEVICE static void load(StateLines& S, const PooledState& from, int top) {
+    if (from.plain()) return S.load_rows(from.plain(), top);
+    S.each([&](float& s, int l, int i) { s = S.inside(top + l, i) ? from.load(top + l, place_of(i)) : 0; });
+  }
+
+  // As the state after token t.
+  DEVICE void store(StateLines& S, const PooledState& to, int top, int t) const {
+    if (to.plain()) return S.store_rows(to.plain(), top);
+    u32 seed = seed_at(call, piece, t);
+    S.each([&](float& s, int l, int i) {
+      if (S.inside(top + l, i)) to.store(top + l, place_of(i), s, seed);
+    });
+  }
+
+  DEVICE void consume() const {
     int top = first_value + team_index() * LINES;
     StateLines S;
     S.load_rows(piece.start(call, ADJOINT, SLICES * GROUP_WARPS), top);
+    if (SERVING && piece.starts_in_pool(call)) load(S, PooledState(call, piece, piece.slot), top);
+    Saves<CHUNK, SERVING> saves(call, piece);
     if (from_identity) S.each([&](float& s, int l, int i) { s = top + l == place_of(i); });
 
     ROLLED
     for (int turn = 0; turn < chunks; turn++) {
       Stage& chunk = ring[turn];
       int first = chunk_of(turn) * CHUNK, left = piece.length - first;
-      if (!ADJOINT && call.checkpoints && first % CHECKPOINT_TOKENS == 0 && piece.has_checkpoint(first)) {
+      if (!ADJOINT && !SERVING && call.checkpoints && first % CHECKPOINT_TOKENS == 0 && piece.has_checkpoint(first)) {
         S.store_rows(piece.checkpoint<float>(call, first), top);
       }
+      u32 saved = saves.in_chunk(turn);
       ring.filled.await(turn);
-      if (left >= CHUNK && !HISTORY) {
+      if (left >= CHUNK && !HISTORY && !saved) {
         take_whole_chunk(S, chunk);
       } else {
         ROLLED
@@ -163,11 +182,13 @@ struct Sweep {
           } else {
             leave(results, chunk, t);
           }
+          if (saved >> t & 1) store(S, saves.place(first + t), top, first + t);
         }
       }
       ring.used.post(turn);
     }
     S.store_rows(call.summary ? piece.sequence_summary(call) + from_identity * N * N : piece.end(call, ADJOINT), top);
+    if (SERVING && piece.ends_in_pool(call)) store(S, PooledState(call, piece, piece.slot), top, piece.length - 1);
     piece.release_next_leg(call);
   }
 };
@@ -187,6 +208,6 @@ KERNEL(THREADS, RESIDENT_BLOCKS) scan_sweep(const Call call) {
   if (is_producer()) {
     sweep.produce();
   } else {
-    sweep.carry();
+    sweep.consume();
   }
 }

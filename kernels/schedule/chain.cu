@@ -3,7 +3,7 @@
 // Each segment's Z is replaced by the state that the segment starts from. If the call asks for the summary of the whole
 // sequence, the chain carries [Z; M] from [0; I] instead. The adjoint runs from the last segment to the first.
 // A block owns ROWS rows of the state, and a thread one column of those.
-#include "common/tokens.cuh"
+#include "common/pool.cuh"
 
 constexpr int ROWS = 4;
 static_assert(THREADS >= N && N % ROWS == 0, "a thread for each column");
@@ -23,6 +23,10 @@ KERNEL(THREADS, 1) schedule_chain(const Call call) {
   Vector<float, ROWS> S;
   UNROLL
   for (int i = 0; i < ROWS; i++) S.x[i] = start ? start[state_offset(top + i, column)] : top + i - N == column;
+  if (call.pool) {
+    UNROLL
+    for (int i = 0; i < ROWS; i++) S.x[i] = PooledState(call, piece, piece.slot).load(top + i, column);
+  }
 
   for (int step = 0; step < piece.parts; step++) {
     float* Z = piece.segment(call, ADJOINT ? piece.parts - 1 - step : step);

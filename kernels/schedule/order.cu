@@ -29,6 +29,7 @@ KERNEL(THREADS, 1) schedule_order(const Call call) {
 
   for (int sequence = thread; sequence <= call.sequences; sequence += THREADS) {
     int length = sequence_span(call, sequence).length;
+    if (is_stepped(call, length)) continue;
     atomic_add(&ranks.count[rank_of(call, length)], count_parts(call, length));
   }
   sync_block();
@@ -42,6 +43,7 @@ KERNEL(THREADS, 1) schedule_order(const Call call) {
 
   for (int sequence = thread; sequence <= call.sequences; sequence += THREADS) {
     int length = sequence_span(call, sequence).length, parts = count_parts(call, length);
+    if (is_stepped(call, length)) continue;
     int first = atomic_add(&ranks.next[rank_of(call, length)], parts);
     // Only offsets that make sequences overlap can ask for more room than the plan left.
     if (first < 0 || first > (parts > 1 ? call.split_jobs : call.jobs) - parts) continue;

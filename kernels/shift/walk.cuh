@@ -17,6 +17,7 @@ struct ShiftCall : Batch {
   float* shares;    // [strips, M, C]: parts of its gradient, for common/sum.cu
   i64 tokens, strips;
   int width, mixes, wide_mix, strip_length;
+  int reads_pool, writes_pool;  // with a pool, which of its two halves a launch does
 };
 
 constexpr i64 NONE = -1;
@@ -57,6 +58,8 @@ struct Walk {
 
   DEVICE bool has_strip() const { return job < call.strips; }
 
+  DEVICE i64 strip_end() const { return min((job + 1) * call.strip_length, call.tokens); }
+
   DEVICE bool has_ending() const { return !has_strip() && job - call.strips < call.sequences; }
 
   DEVICE Sequence ending() const { return Sequence(call, job - call.strips); }
@@ -85,7 +88,7 @@ struct Walk {
   // Before the first that it takes of each sequence, it calls open(sequence, the previous live token or NONE).
   template <class Open, class Load, class Take, class Skip>
   DEVICE void each_token(Open open, Load load, Take take, Skip skip) const {
-    i64 position = job * call.strip_length, end = min(position + call.strip_length, call.tokens);
+    i64 position = job * call.strip_length, end = strip_end();
     while (position < end) {
       Sequence sequence(call, sequence_of(call, position));
       if (position < sequence.span.begin || position >= sequence.end()) {  // only with offsets out of order

@@ -30,17 +30,18 @@ struct ChunkDecays {
   }
 };
 
-// COUNT blocks of channels, from `first_block` of the tile on. A float32 w has no tile, and is read from global memory.
-template <int COUNT, int WIDTH>
+// COUNT blocks of channels, from `first_block` of the tile on. A float32 w has no tile, and is read from global memory,
+// as is one whose tile is GONE.
+template <int COUNT, bool GONE = false, int WIDTH>
 DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
                         int first_channel) {
   float w[8 * COUNT];
-  if (Format::wide_w(call)) {
+  if (GONE || Format::wide_w(call)) {
     UNROLL
     for (int i = 0; i < 8 * COUNT; i++) {
       int t = column_of(i % 8);
-      const float* token = wide(call.w) + tokens.at(t, first_channel + row_of(0));
-      w[i] = tokens.live(t) ? token[i / 8 * 16 + (i & 2) * 4] : 0;
+      i64 at = tokens.at(t, first_channel + row_of(0)), further = i / 8 * 16 + (i & 2) * 4;
+      w[i] = !tokens.live(t) ? 0 : GONE ? read_w(call, at + further) : (wide(call.w) + at)[further];
     }
   } else {
     UNROLL
@@ -63,11 +64,11 @@ DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens
   }
 }
 
-template <int WIDTH>
+template <bool GONE = false, int WIDTH>
 DEVICE ChunkDecays read_decays(const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int block,
                                int first_channel) {
   ChunkDecays decays;
-  read_decays<1>(&decays, call, tokens, tile, block, first_channel);
+  read_decays<1, GONE>(&decays, call, tokens, tile, block, first_channel);
   return decays;
 }
 

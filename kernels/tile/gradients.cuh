@@ -63,7 +63,6 @@ DEVICE KeyOperands load_operands(KeyTiles<WIDTH>& keys, int block) {
 
 // Σ_(s<t) along each row. Two bf16 terms keep enough bits for the cancellation that follows.
 DEVICE Accumulator sums_before(const Accumulator& m) {
-  constexpr u32 BF16_ONE = 0x3f80;
   Fragment high = pack(m);
   Accumulator sums = product(high, triangle(BF16_ONE, 1));
   add_product(sums, pack(m - unpack(high)), triangle(BF16_ONE, 1));

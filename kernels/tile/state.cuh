@@ -1,6 +1,12 @@
 // A state in the tile kernels: in registers, in memory and as a checkpoint.
 #pragma once
+#include "common/pool.cuh"
 #include "tile/tiles.cuh"
+
+DEVICE void store_block(const Accumulator& m, const PooledState& to, int top, int block, u32 seed) {
+  UNROLL
+  for (int e = 0; e < 8; e++) to.store(top + row_of(e), 16 * block + column_of(e), m.x[e], seed);
+}
 
 // Sixteen rows of a state or of its gradient, which a warp carries in float32.
 struct StateRows {
@@ -50,6 +56,26 @@ struct StateRows {
 
   DEVICE void store_transposed(float* state, int top) {
     if (state) each_run<1>(top, [&](float* x, int row, int column) { state[state_offset(column, row)] = *x; });
+  }
+
+  // For an index that is not known when compiling.
+  DEVICE Accumulator select(int index) const {
+    Accumulator chosen = block[0];
+    UNROLL
+    for (int j = 1; j < BLOCKS; j++)
+      chosen = entrywise([&](int e) { return j == index ? block[j].x[e] : chosen.x[e]; });
+    return chosen;
+  }
+
+  DEVICE void load(const PooledState& from, int top) {
+    if (from.plain()) return load(from.plain(), top);
+    fill([&](int row, int column) { return from.load(top + row, column); });
+  }
+
+  DEVICE void store(const PooledState& to, int top, u32 seed) {
+    if (to.plain()) return store(to.plain(), top);
+    ROLLED
+    for (int j = 0; j < BLOCKS; j++) store_block(select(j), to, top, j, seed);
   }
 
   DEVICE void scale_columns(const ColumnFactors<N>& factors) {

@@ -44,13 +44,6 @@ DEVICE void update_state(StateRows& S, const Fragment& V, const Fragment& U, Key
 }
 
 template <bool OUTPUT>
-DEVICE Step forward_step(StateRows& S, const Fragment& V, KeyTiles<N>& keys, Matrices& m, bool strong) {
-  Step step = read_state<OUTPUT>(S, V, keys, m);
-  update_state(S, V, step.solved, keys, strong);
-  return step;
-}
-
-template <bool OUTPUT>
 DEVICE Step adjoint_step(StateRows& dS, const Fragment& dY, KeyTiles<N>& keys, Matrices& m, bool strong) {
   Step step;
   if (!strong) dS.scale_columns(keys.P);

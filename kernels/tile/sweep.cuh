@@ -1,6 +1,7 @@
 // Carries value rows of the state through a piece, a chunk at a time (tile/steps.cuh has the equations).
 //
 //   forward             S from the first token on: writes y, the final state, and what the backward pass keeps
+//   SERVING             the same from a pool: writes y, and states in that pool
 //   ADJOINT             dS from the last token back: writes dv, X and the initial state's gradient
 //   either, as SUMMARY  2N rows from [0; I], the lower N fed nothing: writes only where they end, [Z; M]
 //
@@ -12,6 +13,7 @@
 // How a chunk's operands are made and its results leave is up to the kernel's `Io`. tile/sweep.cu has the plain one.
 #pragma once
 #include "common/ring.cuh"
+#include "tile/saves.cuh"
 #include "tile/steps.cuh"
 
 constexpr int CONSUMERS = THREADS / 32 - PRODUCERS;
@@ -22,6 +24,13 @@ constexpr bool WITH_R = !SUMMARY || ADJOINT, WITH_K = !SUMMARY || !ADJOINT;
 struct KeySlot {
   KeyTiles<N> keys;
 
+#if KEEPS_W
+  Tile<N> w;  // for `save_to`, where it is not in global memory
+
+  struct {
+    Matrices matrices;
+  } after_w;
+#else
   union {
     Tile<N> w;
 
@@ -32,6 +41,7 @@ struct KeySlot {
 #endif
     } after_w;
   };
+#endif
 };
 
 template <class Slot>
@@ -74,17 +84,23 @@ struct Sweep {
   }
 
   DEVICE void keep_checkpoint(const StateRows& S, int t, int top) const {
-    if (ADJOINT || SUMMARY || !call.checkpoints || t % CHECKPOINT_TOKENS || !piece.has_checkpoint(t)) return;
+    if (ADJOINT || SUMMARY || SERVING || !call.checkpoints || t % CHECKPOINT_TOKENS || !piece.has_checkpoint(t)) return;
     bf16* checkpoint = piece.checkpoint<bf16>(call, t);
     UNROLL
     for (int j = 0; j < S.BLOCKS; j++) checkpoint_block(checkpoint, top / 16, j) = pack(S.block[j]);
   }
 
-  DEVICE void take_through(StateRows& S, Slot& slot, Tile<VALUES>& tile, int warp, bool strong) const {
+  // Calls before_update(V, U) while S is still the state before the chunk.
+  template <class F>
+  DEVICE void take_through(StateRows& S, Slot& slot, Tile<VALUES>& tile, int warp, bool strong, F before_update) const {
     auto values = tile[warp % tile.BLOCKS].transposed();
     Fragment input = SUMMARY && first_row + 16 * warp >= N ? Fragment{} : values.load();
     Step step = ADJOINT ? adjoint_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong)
-                        : forward_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong);
+                        : read_state<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices);
+    if (!ADJOINT) {
+      before_update(input, step.solved);
+      update_state(S, input, step.solved, slot.keys, strong);
+    }
     if (SUMMARY) return;
     sync_warp();
     values.store(pack<Format::Result>(step.output));
@@ -102,21 +118,39 @@ struct Sweep {
     } else {
       S.load(piece.start(call, ADJOINT, N / 16), top);
     }
+    if (SERVING && piece.starts_in_pool(call)) S.load(PooledState(call, piece, piece.slot), top);
+    Saves<CHUNK, SERVING> saves(call, piece);
     ROLLED
     for (u32 step = 0; step < chunks; step++) {
       keep_checkpoint(S, step * CHUNK, top);
+      u32 saved = saves.in_chunk(step);
       ring.filled.await(step);
       Slot& slot = ring[step];
+      auto save = [&](const Fragment& V, const Fragment& U) {
+        Tokens tokens = tokens_of(step);
+        ChunkSaver saver = {call, tokens, slot.keys, slot.w, U, V};
+        ROLLED
+        for (int t = 0; t < CHUNK; t++) {
+          if (saved >> t & 1)
+            saver.save(S, t, saves.place(step * CHUNK + t), top, seed_at(call, piece, step * CHUNK + t));
+        }
+      };
+      auto go_on = [](const Fragment&, const Fragment&) {};
       // With no branch inside a step, its loads overlap its products.
-      if (slot.keys.is_strong()) {
-        take_through(S, slot, values.tile(slot, step), warp, true);
+      if (saved) {
+        take_through(S, slot, values.tile(slot, step), warp, slot.keys.is_strong(), save);
+      } else if (slot.keys.is_strong()) {
+        take_through(S, slot, values.tile(slot, step), warp, true, go_on);
       } else {
-        take_through(S, slot, values.tile(slot, step), warp, false);
+        take_through(S, slot, values.tile(slot, step), warp, false, go_on);
       }
       values.after_step(slot, step, [&] { ring.used.post(step); });
     }
     if (SUMMARY) return S.store(piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
     S.store(piece.end(call, ADJOINT), top);
+    if (SERVING && piece.ends_in_pool(call)) {
+      S.store(PooledState(call, piece, piece.slot), top, seed_at(call, piece, piece.length - 1));
+    }
     piece.release_next_leg(call);
   }
 };

@@ -120,6 +120,8 @@ DEVICE Accumulator product_f16(const Fragment& left, const Fragment& right) {
   return out;
 }
 
+constexpr u32 BF16_ONE = 0x3f80;
+
 // `bits` wherever the column lies `gap` or more before the row, and zero elsewhere. A product with it sums over tokens.
 DEVICE Fragment triangle(u32 bits, int gap) {
   int reach = row_of(0) - column_of(0) - gap;

@@ -95,15 +95,19 @@ def test_a_flag_is_one_truth_value(function, name):
         np.testing.assert_equal(*(function(**given, **{name: x})[:2] for x in (value, bool(value))))
 
 
+def saving(slots):
+    return [[slots.get((row, t), -1) for t in range(8)] for row in range(2)]
+
+
 PAIR = every_token((2, 8, 2, 4)) | {"state": ones((3, 2, 4, 4))}
 
 
 @over(
     [
         ({"state": None}, TypeError, "state is None, but must be a pool"),
-        ({"state": ones(STATE, "float16")}, TypeError, "state has dtype float16.*must be float32"),
+        ({"state": ones(STATE, "float64")}, TypeError, "state has dtype float64.*float32, float16 or bfloat16"),
         ({"state": ones(STATE[1:])}, ValueError, r"must be a pool \[slots, 2, 4, 4\]"),
-        ({"state": ones(STATE).swapaxes(2, 3)}, ValueError, "each slot must be contiguous"),
+        ({"state": ones((1, 4, 2, 4)).swapaxes(1, 2)}, ValueError, "each slot must be contiguous"),
         ({"state": np.broadcast_to(ones(STATE), STATE)}, ValueError, "state is read-only"),
         (PAIR | {"state": ones(STATE)}, ValueError, "state has 1 slots.*one for each of 2"),
         (
@@ -114,6 +118,12 @@ PAIR = every_token((2, 8, 2, 4)) | {"state": ones((3, 2, 4, 4))}
         (PAIR | {"slots": [0]}, ValueError, "slots has 1 entries.*2 sequences"),
         (PAIR | {"slots": [0, 3]}, ValueError, "slots holds 3.*pool's size, 3"),
         (PAIR | {"slots": [1, 1]}, ValueError, "slots holds 1 more than once"),
+        (PAIR | {"save_to": [0, 1]}, ValueError, r"save_to has shape \(2,\), but must be \[B, T\] = \(2, 8\)"),
+        (PAIR | {"save_to": np.zeros((2, 8))}, TypeError, "save_to has dtype float64, but must hold integers"),
+        (PAIR | {"save_to": saving({(0, 3): 3})}, ValueError, "save_to holds 3.*pool's size, 3"),
+        (PAIR | {"save_to": saving({(0, 3): 2, (1, 0): 2})}, ValueError, "save_to holds 2 more than once"),
+        (PAIR | {"save_to": saving({(0, 3): 1})}, ValueError, "save_to holds 1, from which another sequence starts"),
+        (PAIR | {"save_to": saving({(0, 7): 2}), "slots": [2, 2]}, ValueError, "holds 2, from which another"),
         (PAIR | {"slots": [True, False]}, TypeError, "slots has dtype bool, but must hold integers"),
     ]
 )

@@ -325,4 +325,4 @@ def test_refusals_name_their_cause():
     with pytest.raises(ValueError, match="cu_seqlens ends at 71"):
         wkv7(*leaves(x[:1] for x in (r, w, k, v, a, b)), cu_seqlens=torch.tensor([0, 71]))
     with pytest.raises(ValueError, match="contiguous"):
-        advance(r, w, k, v, a, b, state.mT)
+        advance(r, w, k, v, a, b, state.transpose(0, 1))

@@ -111,7 +111,7 @@ def test_a_repeated_layout_is_still_refused_what_a_first_one_is(gpu, monkeypatch
     *tokens, pool = make_inputs(dtype=torch.bfloat16)
     advance(*tokens, pool, slots=torch.tensor([0, 1]))
     with pytest.raises(ValueError, match="contiguous"):
-        advance(*tokens, pool.mT, slots=torch.tensor([0, 1]))
+        advance(*tokens, pool.transpose(0, 1), slots=torch.tensor([0, 1]))
     with pytest.raises(ValueError, match=r"decay is \[\]"):
         wkv7cupy.advance(*tokens, pool, decay=[], slots=torch.tensor([0, 1]))
     with pytest.raises(ValueError, match="requires a gradient"):

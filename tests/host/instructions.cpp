@@ -221,6 +221,25 @@ u16 float_to_f16(float x) {
   return as_bits(x) >> 31 << 15 | rounded;
 }
 
+// The host flushes subnormal numbers as the kernels do, so they go through their bits. A double holds any product.
+float multiply_toward_zero(float x, float y) {
+  auto exact = [](float z) { return as_bits(z) << 1 >> 24 ? fabs(z) : (as_bits(z) << 1 >> 1) * 0x1p-149; };
+  const double product = exact(x) * exact(y);
+  const u32 sign = (as_bits(x) ^ as_bits(y)) >> 31 << 31;
+  if (!std::isfinite(product)) return product != product ? as_float(0x7fffffff) : x * y;
+  if (product < 0x1p-126) return as_float(sign | u32(product * 0x1p149));
+  const float nearest = fmin(product, 0x1.fffffep127);
+  return as_float(sign | (as_bits(nearest) - (nearest > product)));
+}
+
+u32 pack_f16_toward_zero(float first, float second) {
+  auto cut = [](float x) {
+    const u16 nearest = float_to_f16(x);
+    return u32(nearest - (fabsf(f16_to_float(nearest)) > fabsf(x)));
+  };
+  return cut(first) | cut(second) << 16;
+}
+
 u32 pack_bf16(float first, float second) { return float_to_bf16(first) | float_to_bf16(second) << 16; }
 
 u32 pack_f16(float first, float second) { return float_to_f16(first) | float_to_f16(second) << 16; }

@@ -1,5 +1,5 @@
-// Stands in for kernels/common/instructions.cuh, so that g++ builds the real kernels. instructions.cpp has the definitions.
-// It includes no header, because NVRTC has none to offer either.
+// Stands in for kernels/common/instructions.cuh, so that g++ builds the real kernels. instructions.cpp has the
+// definitions. It includes no header, because NVRTC has none to offer either.
 
 #define DEVICE inline
 #define KERNEL(threads, resident_blocks) \
@@ -76,6 +76,8 @@ float fast_exp2(float x);
 float fast_log2(float x);
 float f16_to_float(u16 bits);
 u16 float_to_f16(float x);
+float multiply_toward_zero(float x, float y);
+u32 pack_f16_toward_zero(float first, float second);
 
 #if CAPABILITY >= 80
 

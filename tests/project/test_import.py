@@ -21,7 +21,12 @@ def last_line(code, **variables):
 
 def test_the_public_names():
     public = {name for name in vars(wkv7cupy) if not name.startswith("_")} - {"compat", "distributed"}
-    assert public == set(wkv7cupy.__all__) == {"advance", "info", "precompile", "reference", "states", "vjp", "wkv7"}
+    assert public == set(wkv7cupy.__all__)
+    assert public == {
+        *("wkv7", "vjp", "advance", "states", "info", "precompile", "reference"),
+        *("TimeMixWeights", "time_mix", "time_mix_vjp", "time_mix_advance"),
+        *("token_shift", "token_shift_vjp", "token_shift_advance"),
+    }
 
 
 def test_it_imports_no_framework_and_nothing_that_is_on_request():

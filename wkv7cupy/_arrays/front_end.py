@@ -8,7 +8,7 @@ from typing import Any
 from .._core import values
 from .._core.execute import execute
 from .._core.kind import Kind
-from .._core.operator import Array, Operator, Role
+from .._core.operator import INDICES, Array, Operator, Role
 from . import dlpack
 
 
@@ -28,7 +28,7 @@ class FrontEnd(Kind):
 
     def _adopt(self, spec: Array, x: Any) -> Any:
         name = spec.label or spec.name
-        if spec.role in (Role.OFFSETS, Role.SLOTS):
+        if spec.role in INDICES:
             return self.adopt_indices(name, x)
         if not dlpack.is_foreign(x):
             return x

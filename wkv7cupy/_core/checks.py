@@ -6,12 +6,11 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._cuda.program import ELEMENT_TYPES
-from .operator import Array, Operator, Problem, Role, shape_of
+from .operator import INDICES, Array, Operator, Problem, Role, shape_of
 
 CPU, META = -1, -2  # GPUs count from 0
 MAX_COUNT = 2_000_000_000  # of what the kernels count in 32 bits
@@ -48,7 +47,7 @@ def pose_and_check(
     for spec in inputs:
         if spec.name in given:
             _check_role(spec, given[spec.name], problem, "slots" in given)
-            if given[spec.name].device != CPU or spec.role not in (Role.OFFSETS, Role.SLOTS):
+            if given[spec.name].device != CPU or spec.role not in INDICES:
                 check_device(given[spec.name], first)
     return problem
 
@@ -88,6 +87,9 @@ def _check_role(spec: Array, x: Argument, problem: Problem, has_slots: bool) -> 
             raise ValueError(
                 f"slots has {x.shape[0]} entries, but must have one for each of {problem.sequences} sequences"
             )
+    elif spec.role is Role.SAVE_TO:
+        _check_integers(x)
+        check_shape(spec, x, shape_of(spec, problem), ": a slot, or -1, for each token")
     elif spec.role is Role.GRADIENT:
         check_gradient(x, shape_of(spec, problem))
 
@@ -134,23 +136,6 @@ def count_sequences(given: Mapping[str, Argument], first: Argument) -> int:
     return offsets.shape[0] - 1
 
 
-def check_pool_strides(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """Return the distance between a pool's slots, in elements like `strides`."""
-    count, slot = shape[0], math.prod(shape[1:])
-    if count == 0 or slot == 0:
-        return slot
-    if any(shape[axis] > 1 and strides[axis] != math.prod(shape[axis + 1 :]) for axis in range(1, len(shape))):
-        raise ValueError(
-            f"{name} has shape {tuple(shape)} and strides {tuple(strides)} in elements, but a pool is updated in "
-            "place, so each slot must be contiguous"
-        )
-    if count == 1:
-        return slot
-    if abs(strides[0]) < slot:
-        raise ValueError(f"{name}'s slots are {strides[0]} elements apart, but must not overlap: each holds {slot}")
-    return strides[0]
-
-
 def _place(device: int) -> str:
     return {CPU: "the CPU", META: "the meta device"}.get(device) or f"GPU {device}"
 
@@ -164,9 +149,13 @@ def _check_float(x: Argument) -> None:
         raise TypeError(f"{x.name} has dtype {x.dtype}, but must be float32, bfloat16, float16 or float64")
 
 
-def _check_indices(x: Argument) -> None:
+def _check_integers(x: Argument) -> None:
     if x.dtype not in INTEGER_TYPES:
         raise TypeError(f"{x.name} has dtype {x.dtype}, but must hold integers")
+
+
+def _check_indices(x: Argument) -> None:
+    _check_integers(x)
     if len(x.shape) != 1:
         raise ValueError(f"{x.name} has shape {x.shape}, but must have one axis")
 

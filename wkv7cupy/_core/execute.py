@@ -15,10 +15,10 @@ import numpy as np
 
 from .._cuda import launch
 from .._cuda.arguments import Bound
-from . import checks, values
+from . import checks, indices, values
 from .checks import CPU
 from .kind import EagerKind, Kind
-from .operator import Array, Operator, Problem, Role, shape_of
+from .operator import INDICES, Array, Operator, Problem, Role, shape_of
 from .plan import lay_out
 
 Shapes = dict[str, tuple[tuple[int, ...], str]]  # each result's shape and dtype, by name
@@ -123,7 +123,7 @@ def _describe(kind: Kind, spec: Array, x: Any) -> checks.Description | None:
         return None
     if x is None and spec.role is Role.POOL:
         raise TypeError(f"{name} is None, but must be a pool to update in place")
-    if spec.role in (Role.OFFSETS, Role.SLOTS):
+    if spec.role in INDICES:
         return kind.describe_indices(x)
     if not isinstance(x, kind.array_type):
         raise TypeError(
@@ -149,15 +149,15 @@ def result_shapes(kind: Kind, operator: Operator, problem: Problem, arrays: Sequ
 
 def prepare(kind: Any, operator: Operator, arrays: Sequence[Any], options: tuple) -> Task:
     problem = check(kind, operator, arrays, options)
-    task = Task(problem, {}, {}, result_shapes(kind, operator, problem, arrays, options))
-    given = [(spec, x) for spec, x in zip(operator.inputs, arrays) if x is not None]
-    for spec, x in given:
-        if spec.role is Role.POOL:
-            name = spec.label or spec.name
-            if reason := kind.why_unwritable(x):
-                raise ValueError(f"{name} is {reason}, but is updated in place")
-            stride = checks.check_pool_strides(name, x.shape, kind.strides(x))
-            task.integers.update(pool_size=x.shape[0], pool_stride=stride)
+    integers = {}
+    for place in operator.pools:
+        pool, name = arrays[place], operator.inputs[place].label
+        if reason := kind.why_unwritable(pool):
+            raise ValueError(f"{name} is {reason}, but is updated in place")
+        stride, transposed = indices.check_pool_strides(name, pool.shape, kind.strides(pool))
+        integers = {"pool_size": pool.shape[0], "pool_stride": stride}
+        problem = problem._replace(transposed=True) if transposed else problem
+    task = Task(problem, {}, integers, result_shapes(kind, operator, problem, arrays, options))
     arrays = place_indices(kind, operator, problem, arrays)  # first, so that bad values stop any copy
     for spec, x in zip(operator.inputs, arrays):
         if x is not None:
@@ -172,7 +172,7 @@ def _alignment(spec: Array) -> int:
 def _in_kernel_form(kind: Kind, spec: Array, x: Any, task: Task) -> Any:
     if spec.role is Role.POOL:
         return x
-    if spec.role in (Role.OFFSETS, Role.SLOTS):
+    if spec.role in INDICES:
         dtype = "int32" if kind.describe(x)[1] == "int32" else kind.widest_integer
         task.integers[f"{spec.name}_wide"] = dtype == "int64"
         return kind.dense(x, dtype)
@@ -185,26 +185,28 @@ def _in_kernel_form(kind: Kind, spec: Array, x: Any, task: Task) -> Any:
 
 def place_indices(kind: Kind, operator: Operator, problem: Problem, arrays: Sequence[Any]) -> list[Any]:
     """Validate those indices and masks that can be read, and upload indices that are on the host."""
-    placed, first = list(arrays), arrays[0]
+    placed, first, on_host = list(arrays), arrays[0], []
+    found: dict[str, Any] = {}
     for place, (spec, x) in enumerate(zip(operator.inputs, arrays)):
-        if x is None or spec.role not in (Role.MASK, Role.OFFSETS, Role.SLOTS) or not kind.is_concrete(x):
+        if x is None or spec.role not in (Role.MASK, *INDICES):
             continue
         _, dtype, device = kind.describe_indices(x)
         if spec.role is Role.MASK:
-            if device == CPU and dtype != "bool":
+            if device == CPU and dtype != "bool" and kind.is_concrete(x):
                 values.check_mask_values(kind.to_numpy(x))
-        elif device == CPU or (is_checking() and not kind.is_capturing(first)):
-            found = x if isinstance(x, np.ndarray) and device == CPU else kind.to_numpy(x)
-            if spec.role is Role.OFFSETS:
-                values.check_offset_values(found, problem.length)
-            else:
-                values.check_slot_values(found, len(arrays[operator.pools[0]]))
-            if device == CPU and kind.is_capturing(first):
-                raise ValueError(
-                    f"{spec.label or spec.name} is on the host, so a CUDA graph being captured cannot upload it: "
-                    "pass it as a GPU array"
-                )
-            placed[place] = kind.from_numpy(found.astype(np.int64), first) if device == CPU else x
+        elif not kind.is_concrete(x) or (device != CPU and (not is_checking() or kind.is_capturing(first))):
+            found[spec.name] = None
+        else:
+            found[spec.name] = x if isinstance(x, np.ndarray) else kind.to_numpy(x)
+            on_host += [(place, spec, found[spec.name].astype(np.int64))] if device == CPU else []
+    indices.check(found, problem, len(arrays[operator.pools[0]]) if operator.pools else 0)
+    for place, spec, given in on_host:
+        if kind.is_capturing(first):
+            raise ValueError(
+                f"{spec.label or spec.name} is on the host, so a CUDA graph being captured cannot upload it: "
+                "pass it as a GPU array"
+            )
+        placed[place] = kind.from_numpy(given, first)
     return placed
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import checks, values
+from . import checks, indices, values
 from .checks import CPU, Argument
 from .operator import MASK, OFFSETS, Array, Buffers, Problem
 
@@ -33,7 +33,7 @@ def walk(
     if offsets is None:
         offsets = np.arange(problem.batch + 1) * problem.length
     else:
-        values.check_offset_values(offsets, problem.length)
+        indices.check_offsets(offsets, problem.length)
     if mask is not None:
         values.check_mask_values(mask)
     live = np.ones(problem.batch * problem.length, bool) if mask is None else mask.ravel() != 0
@@ -62,17 +62,3 @@ def incoming(name: str, gradient: Any, shape: Sequence[int]) -> np.ndarray:
 
 def sequence_options(problem: Problem, x: Buffers) -> dict[str, Any]:
     return {"mask": x.get("mask"), "cu_seqlens": x.get("offsets"), "reverse": problem.reverse}
-
-
-def serve(problem: Problem, x: Buffers, run: Callable[..., tuple[Any, np.ndarray]]) -> Any:
-    """Update the pool, and return the outputs of a reference `run(states, **sequence_options)`."""
-    pool, slots = x["pool"], x.get("slots", np.arange(problem.sequences))
-    served = slots >= 0
-    start = np.zeros((problem.sequences, *pool.shape[1:]))
-    start[served] = pool[slots[served]]
-    live = np.zeros((problem.batch, problem.length), bool)
-    lengths = np.diff(x["offsets"]) if problem.packed else np.full(problem.batch, problem.length)
-    live.reshape(-1)[: lengths.sum()] = np.repeat(served, lengths)
-    outputs, final = run(start, mask=live & x.get("mask", True), cu_seqlens=x.get("offsets"))
-    pool[slots[served]] = final[served]
-    return outputs

@@ -28,8 +28,12 @@ class Role(Enum):
     MASK = auto()
     OFFSETS = auto()
     SLOTS = auto()
+    SAVE_TO = auto()
     SAVED = auto()  # bytes that a forward pass leaves for its backward pass
     GRADIENT = auto()  # of a result, in any float dtype
+
+
+INDICES = (Role.OFFSETS, Role.SLOTS, Role.SAVE_TO)  # which may be lists, or on the host
 
 
 class Array(NamedTuple):
@@ -47,6 +51,7 @@ class Array(NamedTuple):
 MASK = Array("mask", ("batch", "length"), role=Role.MASK, optional=True, aligned=False)
 OFFSETS = Array("offsets", role=Role.OFFSETS, optional=True, label="cu_seqlens", aligned=False)
 SLOTS = Array("slots", ("sequences",), role=Role.SLOTS, optional=True, aligned=False)
+SAVE_TO = Array("save_to", ("batch", "length"), role=Role.SAVE_TO, optional=True, aligned=False)
 SAVED = Array("saved", ("batch",), role=Role.SAVED, optional=True, when=lambda problem, given: given["save"])
 
 
@@ -60,6 +65,7 @@ class Operator:
         plan: from the problem, the GPU and whether anything is saved, to the launches.
         on_cpu: from the problem and the inputs by name, to the results by name.
         schema: the order of PyTorch's arguments, where stored programs need another than inputs, options, flags.
+            `save_to` comes last, and may be left out.
     """
 
     def __init__(
@@ -78,9 +84,9 @@ class Operator:
         self.name, self.inputs, self.options, self.results = name, tuple(inputs), dict(options), tuple(results)
         self.flags, self.pose, self.plan, self.on_cpu = tuple(flags), pose, plan, on_cpu
         self.parameters = (*(x.name for x in inputs), *options, *flags)
-        self.schema = tuple(schema) or self.parameters
+        self.schema = tuple(schema) or tuple(sorted(self.parameters, key=lambda name: name == SAVE_TO.name))
         # Places among the inputs.
-        self.indices = self.places(Role.OFFSETS, Role.SLOTS)
+        self.indices = self.places(*INDICES)
         self.pools = self.places(Role.POOL)
         self.differentiable = self.places(Role.DATA, Role.PRECISE, Role.STATE)
         # `differentiate` links an operator and its backward pass.

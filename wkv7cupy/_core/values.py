@@ -21,26 +21,6 @@ def host_integers(name: str, values: Any) -> np.ndarray:
     return array if array.size else array.astype(np.int64)  # NumPy takes [] for floats
 
 
-def check_offset_values(offsets: np.ndarray, length: int) -> None:
-    if offsets[0] != 0:
-        raise ValueError(f"cu_seqlens starts at {offsets[0]}, but must start at 0")
-    (falls,) = np.nonzero(offsets[1:] < offsets[:-1])
-    if falls.size:
-        i = falls[0] + 1
-        raise ValueError(f"cu_seqlens falls from {offsets[i - 1]} to {offsets[i]} at index {i}, but must not decrease")
-    if int(offsets[-1]) > length:
-        raise ValueError(f"cu_seqlens ends at {offsets[-1]}, but must not pass the {length} tokens given")
-
-
-def check_slot_values(slots: np.ndarray, pool_size: int) -> None:
-    used = np.sort(slots[slots >= 0])
-    if used.size and int(used[-1]) >= pool_size:
-        raise ValueError(f"slots holds {used[-1]}, but must stay below the pool's size, {pool_size}")
-    repeated = used[1:][used[1:] == used[:-1]]
-    if repeated.size:
-        raise ValueError(f"slots holds {repeated[0]} more than once, but only negative slots may repeat")
-
-
 def check_mask_values(mask: np.ndarray) -> None:
     values = mask.astype(np.float64)
     wrong = values[~(np.isfinite(values) & (values >= 0) & (values == np.floor(values)))]

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _arrays
 from .._core.values import flag, number
-from .._operators.time_mix import FORWARD
+from .._operators.time_mix import ADVANCE, FORWARD
 from .._operators.time_mix.problem import TimeMixGradients, TimeMixWeights, gather, in_order
 
 Array = Any
@@ -89,3 +89,30 @@ def time_mix_vjp(
         return gather(pull_back(dout, dstate))
 
     return results["out"], results.get("final"), backward
+
+
+def time_mix_advance(
+    r: Array,
+    w: Array,
+    k: Array,
+    v: Array,
+    rate: Array,
+    g: Array,
+    weights: TimeMixWeights,
+    state: Array,
+    *,
+    v_first: Array | None = None,
+    v_gate: Array | None = None,
+    eps: float = 64e-5,
+    slots: Any = None,
+    save_to: Any = None,
+    mask: Array | None = None,
+    cu_seqlens: Any = None,
+    kernel: str = "auto",
+) -> Array:
+    """Run `time_mix` for inference on a pool of states, update the pool in place, and return `out`.
+
+    `state`, `slots` and `save_to` are those of `advance`.
+    """
+    arrays = *in_order((r, w, k, v, rate, g, v_first, v_gate), weights), state, mask, cu_seqlens, slots, save_to
+    return _arrays.call(ADVANCE, arrays, number("eps", eps), kernel)["out"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _arrays
 from .._core.values import flag
-from .._operators.token_shift import FORWARD
+from .._operators.token_shift import ADVANCE, FORWARD
 from .._operators.token_shift.problem import MIXED, MOST_MIXES, TokenShiftGradients, check_count
 
 Array = Any
@@ -61,6 +61,23 @@ def token_shift_vjp(
         return TokenShiftGradients(**pull_back(*check_count(dmixed, mixes), *[None] * (MOST_MIXES - mixes), dlast))
 
     return mixed, results["final"], backward
+
+
+def token_shift_advance(
+    x: Array,
+    mix: Array,
+    last: Array,
+    *,
+    slots: Any = None,
+    save_to: Any = None,
+    mask: Array | None = None,
+    cu_seqlens: Any = None,
+) -> tuple[Array, ...]:
+    """Run `token_shift` for inference on a pool of last tokens, update the pool in place, and return `mixed`.
+
+    `last` is `[slots, C]` in `x`'s dtype, with any stride between slots. `slots` and `save_to` are those of `advance`.
+    """
+    return _mixed(_arrays.call(ADVANCE, (x, mix, last, mask, cu_seqlens, slots, save_to)))
 
 
 def _mixed(results: dict[str, Array]) -> tuple[Array, ...]:

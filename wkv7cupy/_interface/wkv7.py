@@ -96,17 +96,24 @@ def advance(
     *,
     decay: str,
     slots: Any = None,
+    save_to: Any = None,
     mask: Array | None = None,
     cu_seqlens: Any = None,
     kernel: str = "auto",
 ) -> Array:
     """Run `wkv7` for inference on a pool of states, update the pool in place, and return `y`.
 
-    `state` is float32 `[slots, H, N, N]`, contiguous within a slot. Sequence i updates `state[slots[i]]`, by default
-    `state[i]`. A negative slot skips its sequence, whose `y` is zero. With `slots` and `cu_seqlens` on the GPU, the
-    call can be captured in a CUDA graph and replayed with new values.
+    With `slots`, `save_to` and `cu_seqlens` on the GPU, the call can be captured in a CUDA graph and replayed with new
+    values.
+
+    Args:
+        state: `[slots, H, N, N]` in float32, float16 or bfloat16. Each slot is contiguous, as it is or transposed.
+        slots: sequence i starts from `state[slots[i]]`, by default `state[i]`, and unless `save_to` is given ends
+            there. A negative slot skips its sequence, whose `y` is zero.
+        save_to: `[B, T]`. The state after each token goes to that slot, or nowhere if it is negative, and nothing
+            else is written.
     """
-    return _arrays.call(ADVANCE, (r, w, k, v, a, b, state, mask, cu_seqlens, slots), decay, kernel)["y"]
+    return _arrays.call(ADVANCE, (r, w, k, v, a, b, state, mask, cu_seqlens, slots, save_to), decay, kernel)["y"]
 
 
 def states(

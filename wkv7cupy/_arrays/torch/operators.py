@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ... import _operators
 from ..._core.execute import check, execute, result_shapes
-from ..._core.operator import Operator, Role, shape_of
+from ..._core.operator import SAVE_TO, Operator, Role, shape_of
 from . import inductor
 from .tensors import DTYPES, TENSORS, is_unobserved
 
@@ -59,7 +59,8 @@ def _schema(operator: Operator) -> str:
     for place, spec in enumerate(operator.inputs):
         types[spec.name] = f"Tensor(a{place}!)" if spec.role is Role.POOL else "Tensor" + "?" * spec.optional
     results = ", ".join(["Tensor"] * len(operator.results))
-    return f"({', '.join(f'{types[name]} {name}' for name in operator.schema)}) -> ({results})"
+    arguments = (f"{types[name]} {name}" + "=None" * (name == SAVE_TO.name) for name in operator.schema)
+    return f"({', '.join(arguments)}) -> ({results})"
 
 
 def _split(operator: Operator, arguments: Sequence[Any]) -> tuple[list[Any], tuple]:

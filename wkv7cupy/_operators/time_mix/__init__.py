@@ -1,12 +1,12 @@
 """The time mix: WKV7 with its gates, key norm, group norm and bonus."""
 
-from ..._core.operator import MASK, OFFSETS, SAVED, Array, Operator, differentiate
-from ..wkv7.problem import FINAL, STATE, TOKEN_AXES
+from ..._core.operator import MASK, OFFSETS, SAVE_TO, SAVED, SLOTS, Array, Operator, differentiate
+from ..wkv7.problem import FINAL, POOL, STATE, TOKEN_AXES
 from . import cpu, plan
 from .plan import programs
 from .problem import INPUTS, pose
 
-__all__ = ["BACKWARD", "FORWARD", "OPERATORS", "programs"]
+__all__ = ["ADVANCE", "BACKWARD", "FORWARD", "OPERATORS", "programs"]
 
 _OUT = Array("out", TOKEN_AXES)
 
@@ -21,4 +21,13 @@ FORWARD = Operator(
     on_cpu=cpu.forward,
 )
 BACKWARD = differentiate(FORWARD, "time_mix_backward", kept=plan.kept, plan=plan.backward, on_cpu=cpu.backward)
-OPERATORS = (FORWARD, BACKWARD)
+ADVANCE = Operator(
+    "time_mix_advance",
+    inputs=(*INPUTS, POOL, MASK, OFFSETS, SLOTS, SAVE_TO),
+    options={"eps": float, "kernel": str},
+    results=(_OUT,),
+    pose=pose,
+    plan=plan.advance,
+    on_cpu=cpu.advance,
+)
+OPERATORS = (FORWARD, BACKWARD, ADVANCE)

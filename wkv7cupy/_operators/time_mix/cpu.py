@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._core.host import sequence_options
 from ..._core.operator import Buffers
+from ..._core.serve import serve
 from .problem import WEIGHTS, Problem, TimeMixWeights
 from .reference import time_mix_vjp
 
@@ -26,3 +27,7 @@ def backward(problem: Problem, x: Buffers) -> dict[str, Any]:
     start = np.broadcast_to(x["state"], x["dstate"].shape) if "state" in x else None
     gradients = _from_state(problem, x)(start, **sequence_options(problem, x))[2](x["dout"], x.get("dfinal"))
     return {f"d{name}": gradient for name, gradient in (gradients._asdict() | gradients.weights._asdict()).items()}
+
+
+def advance(problem: Problem, x: Buffers) -> dict[str, Any]:
+    return {"out": serve(problem, x, x["r"], _from_state(problem, x))}

@@ -7,6 +7,7 @@ import os
 from ..._cuda.program import Program
 from ..wkv7 import tile
 from ..wkv7.family import Build
+from ..wkv7.step import Stepper
 
 _WEIGHTS_BYTES = 8 * 64 * 4
 _TOKEN_NUMBERS_BYTES = 128
@@ -25,8 +26,8 @@ class FusedTile(tile.Tile):
     def supports(self, size: int, dtype: str) -> bool:
         return size == 64 and super().supports(size, dtype)
 
-    def forward(self, build: Build) -> Program:
-        return self._sweep(build)
+    def forward(self, build: Build, serving: bool = False) -> Program:
+        return self._sweep(build, serving=serving)
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
         return (tile.backward(build, tile.Io("mix", _TOKEN_NUMBERS_BYTES, _WEIGHTS_BYTES, _constants("UB"))),)
@@ -37,8 +38,12 @@ class FusedTile(tile.Tile):
     def _sweep(self, build: Build, **kind: bool) -> Program:
         values = tile.tile_bytes(build.size)  # the block has two, and the slots none
         return tile.sweep(
-            build, tile.Io("mix", _TOKEN_NUMBERS_BYTES - values, _WEIGHTS_BYTES + 2 * values, _constants("UF")), **kind
+            build,
+            tile.Io("mix", _TOKEN_NUMBERS_BYTES - values, _WEIGHTS_BYTES + 2 * values, _constants("UF"), True),
+            **kind,
         )
 
 
 FUSED = FusedTile()
+FUSED_STEPPER = Stepper("mix_step", kept_rows=2)
+LARGEST_STEPPED_HEAD = 64  # above it a block does not own a whole head

@@ -12,8 +12,9 @@ from ..._cuda.program import Program
 from ..sums import add_up, sum_program
 from ..wkv7 import plan as wkv7
 from ..wkv7.family import Build
+from ..wkv7.scan import SCAN
 from ..wkv7.tile import TILE
-from .fused import FUSED
+from .fused import FUSED, FUSED_STEPPER, LARGEST_STEPPED_HEAD
 from .problem import WEIGHTS, Problem
 
 _THREADS = 128
@@ -32,7 +33,8 @@ def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
     build = Build(size, dtype, capability)
     fused = FUSED.programs(build) if capability >= FUSED.oldest_gpu and FUSED.supports(size, dtype) else ()
     small = *(_small(name, build) for name in _RESIDENT_BLOCKS), _small("operands", build, backward=True)
-    return tuple(dict.fromkeys((*fused, *small, sum_program(dtype))))
+    steps = FUSED_STEPPER.programs(build) if size <= LARGEST_STEPPED_HEAD else ()
+    return tuple(dict.fromkeys((*fused, *steps, *small, sum_program(dtype))))
 
 
 def _token_bytes(problem: Problem) -> int:
@@ -44,14 +46,15 @@ def kept(problem: Problem) -> dict[str, int]:
 
 
 class _Planner(wkv7.Planner):
-    def __init__(self, mix: Problem, device: Device) -> None:
-        super().__init__(mix.recurrence(), device)
-        self.mix, self.fused = mix, self.family is TILE and FUSED.supports(mix.size, mix.dtype)
-        self.saved = self.use_saved()
-        self.y = lay_out("saved", kept(mix))[0][-1]
+    def __init__(self, mix: Problem, device: Device, serving: bool = False) -> None:
+        super().__init__(mix.recurrence(), device, serving)
+        self.mix, self.saved, self.y = mix, self.use_saved(), lay_out("saved", kept(mix))[0][-1]
         self.constants |= {"eps": mix.eps, "wide_weights": mix.weight_dtype != mix.dtype}
+        # The scan promises the same bits in prefill and in decoding, so it rounds the operands in both.
+        steps_fused = self.only_steps() and mix.size <= LARGEST_STEPPED_HEAD and mix.kernel != SCAN.name
+        self.fused = steps_fused or (self.family is TILE and FUSED.supports(mix.size, mix.dtype))
         if self.fused:
-            self.family = FUSED
+            self.family, self.stepper = FUSED, FUSED_STEPPER
             self.places += (self.y,)
 
     def make_room(self, *others: str) -> tuple[Place, ...]:
@@ -126,4 +129,11 @@ def forward(problem: Problem, device: Device, saves: bool) -> Plan:
 def backward(problem: Problem, device: Device, saves: bool) -> Plan:
     planner = _Planner(problem, device)
     planner.run_backward()
+    return planner.plan()
+
+
+@lru_cache(maxsize=1024)
+def advance(problem: Problem, device: Device, saves: bool) -> Plan:
+    planner = _Planner(problem, device, serving=True)
+    planner.run_forward(saves=False)
     return planner.plan()

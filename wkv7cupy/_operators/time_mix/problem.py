@@ -77,6 +77,7 @@ class Problem(NamedTuple):
     weight_dtype: str
     residual: bool  # whether v is mixed with v_first
     eps: float
+    transposed: bool = False
 
     def recurrence(self) -> wkv7.Problem:
         """WKV7's part. Kernels that run apart from it give it the decay's logarithm, which loses least in 16 bits."""

@@ -1,11 +1,11 @@
 """The token shift: blends of each token with the one before it in its own sequence."""
 
-from ..._core.operator import MASK, OFFSETS, SAVED, Operator, differentiate
+from ..._core.operator import MASK, OFFSETS, SAVE_TO, SAVED, SLOTS, Operator, differentiate
 from . import cpu, plan
 from .plan import programs
-from .problem import FINAL, LAST, MIX, MIXED, X, pose
+from .problem import FINAL, LAST, MIX, MIXED, POOL, X, pose
 
-__all__ = ["BACKWARD", "FORWARD", "OPERATORS", "programs"]
+__all__ = ["ADVANCE", "BACKWARD", "FORWARD", "OPERATORS", "programs"]
 
 FORWARD = Operator(
     "token_shift",
@@ -18,4 +18,13 @@ FORWARD = Operator(
     on_cpu=cpu.forward,
 )
 BACKWARD = differentiate(FORWARD, "token_shift_backward", kept=lambda _: {}, plan=plan.backward, on_cpu=cpu.backward)
-OPERATORS = (FORWARD, BACKWARD)
+ADVANCE = Operator(
+    "token_shift_advance",
+    inputs=(X, MIX, POOL, MASK, OFFSETS, SLOTS, SAVE_TO),
+    options={},
+    results=MIXED,
+    pose=pose,
+    plan=plan.advance,
+    on_cpu=cpu.advance,
+)
+OPERATORS = (FORWARD, BACKWARD, ADVANCE)

@@ -26,8 +26,8 @@ class _Build(NamedTuple):
 # A call takes the first that it fits. RWKV-7 has one mix and six.
 def _builds():
     return {
-        "shift_forward": (_Build(1, 8, 4, 6), _Build(*eval(os.environ.get("SF", "6,8,4,4"))), _Build(8, 1, 4, 8)),
-        "shift_backward": (_Build(1, 8, 4, 4), _Build(*eval(os.environ.get("SK", "6,4,2,4"))), _Build(8, 1, 2, 6)),
+        "shift_forward": (_Build(1, 8, 4, 6), _Build(*eval(os.environ.get("SF", "6,8,4,3"))), _Build(8, 1, 4, 8)),
+        "shift_backward": (_Build(1, 8, 4, 4), _Build(*eval(os.environ.get("SK", "6,4,4,3"))), _Build(8, 1, 2, 6)),
     }
 
 
@@ -68,7 +68,7 @@ def _walk(problem: Problem, kernel: Program, strip_length: int, *places: Place) 
 @lru_cache(maxsize=1024)
 def forward(problem: Problem, device: Device, saves: bool) -> Plan:
     kernel = _choose("shift_forward", problem)
-    return Plan(_walk(problem, kernel, min(_one_wave(problem, device, kernel), int(os.environ.get("SL", 16)))))
+    return Plan(_walk(problem, kernel, min(_one_wave(problem, device, kernel), int(os.environ.get("SL", 4)))))
 
 
 @lru_cache(maxsize=1024)
@@ -80,3 +80,11 @@ def backward(problem: Problem, device: Device, saves: bool) -> Plan:
     (shares,), size = lay_out("workspace", {"shares": strips * width * 4})
     total = add_up(shares, strips, ["dmix"], width, problem.dtype, problem.mix_dtype != problem.dtype)
     return Plan(_walk(problem, kernel, strip_length, shares) + total, size)
+
+
+@lru_cache(maxsize=1024)
+def advance(problem: Problem, device: Device, saves: bool) -> Plan:
+    halves = [(True, True)] if problem.length == 1 else [(True, False), (False, True)]
+    launches = forward(problem, device, saves).launches
+    constants = ({"reads_pool": reads, "writes_pool": writes} for reads, writes in halves)
+    return Plan(tuple(one._replace(constants={**one.constants, **half}) for half in constants for one in launches))

@@ -14,6 +14,7 @@ MOST_MIXES = 8
 X = Array("x", ("batch", "length", "width"))
 MIX = Array("mix", ("mixes", "width"), "mix_dtype", Role.PRECISE)
 LAST = Array("last", ("sequences", "width"), optional=True)
+POOL = Array("pool", LAST.axes, role=Role.POOL, label="last", aligned=False)
 FINAL = LAST._replace(name="final", label="last")
 
 

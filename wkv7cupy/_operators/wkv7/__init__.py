@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ..._core.operator import MASK, OFFSETS, SAVED, SLOTS, Array, Operator, Role, differentiate
+from ..._core.operator import MASK, OFFSETS, SAVE_TO, SAVED, SLOTS, Array, Operator, Role, differentiate
 from . import cpu, plan
 from .plan import programs
 from .problem import FINAL, POOL, STATE, TOKEN_AXES, A, B, K, R, V, W, pose
@@ -25,7 +25,7 @@ FORWARD = Operator(
 BACKWARD = differentiate(FORWARD, "backward", kept=plan.kept, plan=plan.backward, on_cpu=cpu.backward)
 ADVANCE = Operator(
     "advance",
-    inputs=(R, W, K, V, A, B, POOL, MASK, OFFSETS, SLOTS),
+    inputs=(R, W, K, V, A, B, POOL, MASK, OFFSETS, SLOTS, SAVE_TO),
     options={"decay": str, "kernel": str},
     results=(_Y,),
     pose=pose,

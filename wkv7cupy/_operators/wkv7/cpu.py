@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.host import sequence_options, serve
+from ..._core.host import sequence_options
 from ..._core.operator import Buffers
+from ..._core.serve import serve
 from . import reference
 from .problem import TOKENS, Problem
 
@@ -32,7 +33,7 @@ def backward(problem: Problem, x: Buffers) -> dict[str, Any]:
 
 
 def advance(problem: Problem, x: Buffers) -> dict[str, Any]:
-    return {"y": serve(problem, x, partial(reference.wkv7, *_tokens(x), decay=problem.decay))}
+    return {"y": serve(problem, x, x["r"], partial(reference.wkv7, *_tokens(x), decay=problem.decay))}
 
 
 def states(problem: Problem, x: Buffers) -> dict[str, Any]:

@@ -39,7 +39,8 @@ class Family(ABC):
         return {"checkpoints": checkpoints * self.kept_width, "u": problem.elements * self.kept_width}
 
     @abstractmethod
-    def forward(self, build: Build) -> Program: ...
+    def forward(self, build: Build, serving: bool = False) -> Program:
+        """`serving` is from a pool."""
 
     @abstractmethod
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
@@ -52,7 +53,8 @@ class Family(ABC):
     def programs(self, build: Build) -> tuple[Program, ...]:
         """All of the above, the slowest to compile first."""
         backward = (program for alone in (False, True) for program in self.backward(build, alone))
-        return (*backward, self.forward(build), self.summary(build, False), self.summary(build, True))
+        forward = self.forward(build, serving=True), self.forward(build)
+        return (*backward, *forward, self.summary(build, False), self.summary(build, True))
 
 
 def ring_bytes(buffer: int, count: int, alignment: int = 128) -> int:

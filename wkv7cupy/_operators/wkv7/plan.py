@@ -8,11 +8,12 @@ from functools import lru_cache
 from ..._core.plan import Plan, ceil_div, lay_out
 from ..._cuda.arguments import Launch, Place
 from ..._cuda.device import Device
-from ..._cuda.program import Program
+from ..._cuda.program import ELEMENT_TYPES, Program
 from .family import Build, Family
 from .problem import DECAY_FORMS, Problem
 from .scan import SCAN
 from .split import Split, choose_relay, choose_split, unsplit
+from .step import STEPPER, most_tokens
 from .tile import TILE
 
 FAMILIES = (SCAN, TILE)
@@ -32,7 +33,7 @@ def _chain(size: int, adjoint: bool) -> Program:
 def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
     """Every program that a call with this head size and element type can launch, the slowest to compile first."""
     build = Build(size, dtype, capability)
-    found = (*SCAN.programs(build), _ORDER, _RELAY)
+    found = (*SCAN.programs(build), *STEPPER.programs(build), _ORDER, _RELAY)
     if capability >= TILE.oldest_gpu and TILE.supports(size, dtype):
         found = (*TILE.programs(build), *found, _chain(size, False), _chain(size, True))
     return tuple(dict.fromkeys(found))
@@ -43,7 +44,7 @@ def expected_family(problem: Problem) -> Family:
     return TILE if problem.kernel != SCAN.name and TILE.supports(problem.size, problem.dtype) else SCAN
 
 
-def choose_family(problem: Problem, device: Device) -> Family:
+def choose_family(problem: Problem, device: Device, longest_stepped: int = 0) -> Family:
     family = expected_family(problem)
     if problem.kernel == family.name:
         if device.capability < family.oldest_gpu:
@@ -52,8 +53,15 @@ def choose_family(problem: Problem, device: Device) -> Family:
                 f"sm_{device.capability}; use kernel='auto' or 'scan'"
             )
         return family
-    long_enough = problem.batch * problem.length > _FEWEST_TILE_TOKENS * problem.sequences
+    long_enough = longest_stepped or problem.batch * problem.length > _FEWEST_TILE_TOKENS * problem.sequences
     return family if long_enough and device.capability >= family.oldest_gpu else SCAN
+
+
+def longest_served_step(problem: Problem, device: Device) -> int:
+    """Short sequences get their own kernel. Among longer ones, only many are worth a second launch."""
+    most = most_tokens(problem.size)
+    many = problem.packed and problem.sequences * problem.heads > 2 * device.multiprocessors
+    return most if problem.kernel != TILE.name and (problem.length <= most or many) else 0
 
 
 def kept(problem: Problem) -> dict[str, int]:
@@ -64,14 +72,18 @@ def kept(problem: Problem) -> dict[str, int]:
 class Planner:
     """Collects the launches of one call, and the arrays that they share."""
 
-    def __init__(self, problem: Problem, device: Device, family: Family | None = None) -> None:
-        self.problem, self.device, self.family = problem, device, family or choose_family(problem, device)
+    def __init__(self, problem: Problem, device: Device, serving: bool = False) -> None:
+        self.problem, self.device, self.serving, self.stepper = problem, device, serving, STEPPER
+        self.longest_stepped = longest_served_step(problem, device) if serving else 0
+        self.family = choose_family(problem, device, self.longest_stepped)
         self.build = Build(problem.size, problem.dtype, device.capability)
         self.split = unsplit(problem)
         self.constants = {
             **{name: getattr(problem, name) for name in ("length", "heads", "sequences", "reverse", "every")},
             "decay": DECAY_FORMS.index(problem.decay),
             "wide_w": problem.w_dtype != problem.dtype,
+            "pool_type": ELEMENT_TYPES.index(problem.state_dtype),
+            "transposed": problem.transposed,
         }
         self.places: tuple[Place, ...] = ()
         self.launches: list[Launch] = []
@@ -96,7 +108,7 @@ class Planner:
         """Cut sequences into segments if `program` would otherwise leave the GPU idle, and order a packed batch."""
         problem = self.problem
         if self.family.splits:
-            self.split = choose_split(problem, self.device, program, summarizes)
+            self.split = choose_split(problem, self.device, program, summarizes, stepped=bool(self.longest_stepped))
         if self.split.split_jobs:
             self.places += self.reserve(segments=self.split.split_jobs * problem.heads * 2 * problem.size**2 * 4)
         if problem.packed and (self.split.split_jobs or problem.length >= _FEWEST_SCHEDULED_TOKENS):
@@ -120,16 +132,18 @@ class Planner:
             self.launch(_RELAY, ceil_div(heads, _RELAY.threads), relay, *places)
             self.launch_jobs(program, relay.jobs, relay, *places)
 
-    def forward(self, serving: bool = False) -> None:
-        """Sequences of one token get their own kernel. Among longer ones, only many are worth a second launch."""
+    def forward(self) -> None:
         problem = self.problem
-        many = serving and problem.sequences * problem.heads > 2 * self.device.multiprocessors
-        if problem.kernel != TILE.name and (many if problem.packed else problem.length == 1):
-            self.constants["stepped"] = True
-            self.launch_jobs(SCAN.step(self.build), self.split.jobs)
-            if not problem.packed:
-                return
-        self.sweep([self.family.forward(self.build)])
+        if not self.serving and not problem.packed and problem.length == 1 and problem.kernel != TILE.name:
+            self.longest_stepped = 1
+        if self.longest_stepped:
+            self.constants["longest_stepped"] = self.longest_stepped
+            self.launch_jobs(self.stepper.program(self.build, problem.state_dtype, problem.transposed), self.split.jobs)
+        if not self.only_steps():
+            self.sweep([self.family.forward(self.build, self.serving)])
+
+    def only_steps(self) -> bool:
+        return 0 < self.problem.length <= self.longest_stepped
 
     def backward(self, recomputes: bool) -> None:
         """If it `recomputes`, nothing of use was saved."""
@@ -166,13 +180,13 @@ def backward(problem: Problem, device: Device, saves: bool) -> Plan:
 
 @lru_cache(maxsize=1024)
 def advance(problem: Problem, device: Device, saves: bool) -> Plan:
-    planner = Planner(problem, device)
-    planner.forward(serving=True)
+    planner = Planner(problem, device, serving=True)
+    planner.forward()
     return planner.plan()
 
 
 def states(problem: Problem, device: Device, saves: bool) -> Plan:
-    planner = Planner(problem, device, SCAN)
+    planner = Planner(problem, device)
     planner.launch_jobs(SCAN.history(planner.build), problem.sequences)
     return planner.plan()
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..._core import checks
 from ..._core.checks import CPU, Argument
 from ..._core.operator import Array, Role
+from ..._cuda.program import ELEMENT_TYPES
 
 DECAY_FORMS = ("factor", "log", "loglog", "logit")
 KERNELS = ("auto", "scan", "tile")
@@ -36,7 +37,8 @@ class Problem(NamedTuple):
     packed: bool = False
     reverse: bool = False
     every: int = 1  # tokens between the states that `states` returns
-    state_dtype: str = "float32"
+    state_dtype: str = "float32"  # a pool's, if there is one
+    transposed: bool = False  # whether a pool lies in memory as [key, value]
 
     @property
     def entries(self) -> int:
@@ -70,8 +72,10 @@ def pose(
     _check_kernel(kernel, first)
     sequences, packed = checks.count_sequences(given, first), "offsets" in given
     state_dtype = "float64" if first.dtype == "float64" else "float32"
-    if "pool" in given and given["pool"].dtype == "float32":
-        state_dtype = "float32"
+    if "pool" in given:
+        if given["pool"].dtype not in (*ELEMENT_TYPES, state_dtype):
+            raise TypeError(f"state has dtype {given['pool'].dtype}, but a pool must be float32, float16 or bfloat16")
+        state_dtype = given["pool"].dtype
     batch, length, heads, size = first.shape
     return Problem(
         batch, length, heads, size, first.dtype, w.dtype, decay, kernel, sequences, packed, reverse, every, state_dtype

@@ -8,17 +8,17 @@ from ..._cuda.program import Program
 from .family import Build, Family, fitting, ring_bytes
 
 _CHUNK = 8
-_WARPGROUP = 128
+WARPGROUP = 128
 
 
 class Scan(Family):
     name, kept_width = "scan", 4
 
-    def forward(self, build: Build) -> Program:
-        return _sweep(build)
+    def forward(self, build: Build, serving: bool = False) -> Program:
+        return _sweep(build, serving=serving)
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
-        padded, lines, owned = _layout(build.size)
+        padded, lines, owned = layout(build.size)
         floats = _CHUNK * (4 * padded + 12 * owned + 16 * lines + 4 * (_CHUNK + 1)) + 2 * owned
         return _sweep(build, adjoint=True), _staged("scan_keys", build, floats, 1 if alone or padded > 64 else 2)
 
@@ -29,17 +29,11 @@ class Scan(Family):
     def history(self, build: Build) -> Program:
         return _sweep(build, history=True)
 
-    def step(self, build: Build) -> Program:
-        """The forward pass for sequences of one token."""
-        padded, lines, owned = _layout(build.size)
-        launch = _WARPGROUP, 0, ceil_div(build.size, owned), 7 if padded <= 64 else 2
-        return build.program("scan_step", *launch, PADDED=padded, LINES=lines, MEMBER_STRIDE=1)
-
     def programs(self, build: Build) -> tuple[Program, ...]:
-        return *super().programs(build), self.history(build), self.step(build)
+        return *super().programs(build), self.history(build)
 
 
-def _layout(size: int) -> tuple[int, int, int]:
+def layout(size: int) -> tuple[int, int, int]:
     """The padded head size, the lines of the state that a thread has a share of, and those that a block owns."""
     padded = max(32, 1 << (size - 1).bit_length())
     lines = min(padded // 16, 256 // padded)
@@ -47,19 +41,21 @@ def _layout(size: int) -> tuple[int, int, int]:
 
 
 def _staged(name: str, build: Build, stage_floats: int, resident: int, **constants: int) -> Program:
-    padded, lines, owned = _layout(build.size)
+    padded, lines, owned = layout(build.size)
     stage = 4 * stage_floats
     if ring_bytes(stage, 1, 16) > shared_room(build.capability, resident):
         resident = 1
     stages = fitting(stage, shared_room(build.capability, resident), 4 // resident, 16)
-    launch = 2 * _WARPGROUP, ring_bytes(stage, stages, 16), ceil_div(build.size, owned), resident
+    launch = 2 * WARPGROUP, ring_bytes(stage, stages, 16), ceil_div(build.size, owned), resident
     return build.program(name, *launch, PADDED=padded, LINES=lines, MEMBER_STRIDE=4, STAGES=stages, **constants)
 
 
-def _sweep(build: Build, *, adjoint: bool = False, history: bool = False) -> Program:
-    padded, _, owned = _layout(build.size)
+def _sweep(build: Build, *, adjoint: bool = False, history: bool = False, serving: bool = False) -> Program:
+    padded, _, owned = layout(build.size)
     floats = _CHUNK * (5 * padded + 2 * owned) + 8 * (_CHUNK * owned + 16)
-    return _staged("scan_sweep", build, floats, 2 if padded <= 64 else 1, ADJOINT=adjoint, HISTORY=history)
+    return _staged(
+        "scan_sweep", build, floats, 2 if padded <= 64 else 1, ADJOINT=adjoint, HISTORY=history, SERVING=serving
+    )
 
 
 SCAN = Scan()

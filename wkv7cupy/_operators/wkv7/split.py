@@ -41,14 +41,14 @@ def unsplit(problem: Problem) -> Split:
     return Split(problem.length, CHECKPOINT_TOKENS, problem.sequences + problem.packed, 0)
 
 
-def choose_split(problem: Problem, device: Device, program: Program, summarizes: bool) -> Split:
-    """`program` is the pass that the segments are to keep busy."""
+def choose_split(problem: Problem, device: Device, program: Program, summarizes: bool, stepped: bool) -> Split:
+    """`program` is the pass that the segments are to keep busy. If `stepped`, it is spared the short sequences."""
     blocks_a_job = problem.heads * program.slices
     if not blocks_a_job * problem.sequences * problem.length:
         return unsplit(problem)
     parallel_jobs = max(device.multiprocessors * program.resident_blocks // blocks_a_job, 1)
     if problem.packed:
-        even_share = ceil_div(problem.length + _STATE_TOKENS * problem.sequences, parallel_jobs)
+        even_share = ceil_div(problem.length + _STATE_TOKENS * problem.sequences * (not stepped), parallel_jobs)
     else:
         even_share = ceil_div(problem.length, max(parallel_jobs // problem.sequences, 1))
     # Shorter segments than this would lose more in the chain than they gain.

@@ -21,6 +21,7 @@ class Io(NamedTuple):
     slot_bytes: int = 0
     block_bytes: int = 0
     constants: Mapping[str, int] = {}
+    makes_w: bool = False
 
 
 _PLAIN = Io()
@@ -36,8 +37,8 @@ class Tile(Family):
         kept = super().kept(problem)
         return kept if problem.size > _LARGEST_WHOLE_HEAD else {"checkpoints": kept["checkpoints"]}
 
-    def forward(self, build: Build) -> Program:
-        return sweep(build)
+    def forward(self, build: Build, serving: bool = False) -> Program:
+        return sweep(build, serving=serving)
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
         return (backward(build),) if build.size <= _LARGEST_WHOLE_HEAD else (sweep(build, adjoint=True), _keys(build))
@@ -55,21 +56,31 @@ def _key_tiles_bytes(width: int) -> int:
     return 4 * tile_bytes(width) + factors_and_flag
 
 
-def sweep(build: Build, io: Io = _PLAIN, *, adjoint: bool = False, summary: bool = False) -> Program:
+def sweep(
+    build: Build, io: Io = _PLAIN, *, adjoint: bool = False, summary: bool = False, serving: bool = False
+) -> Program:
     size, _, capability = build
     all_rows = 2 * size if summary else size
     rows = min(all_rows, 128)
-    keeps_solved = size > _LARGEST_WHOLE_HEAD and not summary
+    keeps_solved = size > _LARGEST_WHOLE_HEAD and not summary and not serving
     values = tile_bytes(min(rows, size))
     slot = _key_tiles_bytes(size) + values + max(tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
-    slot += io.slot_bytes
+    keeps_w = serving and io.makes_w
+    slot += io.slot_bytes + keeps_w * _MATRICES_BYTES  # which otherwise lie over w
     resident = 2 if rows <= 64 and ring_bytes(slot, 4) + io.block_bytes <= shared_room(capability, 2) else 1
     room = fitting(slot, shared_room(capability, resident) - io.block_bytes, 8)
     # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
     producers = min(room, (12 if size == 256 else 16) // resident - rows // 16)
     slots = producers * min(room // producers, 2)
     launch = 2 * rows + 32 * producers, ring_bytes(slot, slots) + io.block_bytes, all_rows // rows, resident
-    constants = {"ADJOINT": adjoint, "SUMMARY": summary, "KEEPS_SOLVED": keeps_solved, **io.constants}
+    constants = {
+        "ADJOINT": adjoint,
+        "SUMMARY": summary,
+        "SERVING": serving,
+        "KEEPS_W": keeps_w,
+        "KEEPS_SOLVED": keeps_solved,
+        **io.constants,
+    }
     return build.program(f"{io.folder}_sweep", *launch, **constants, PRODUCERS=producers, SLOTS=slots)
 
 

@@ -1,0 +1,37 @@
+"""The kernel for sequences of a few tokens, kernels/scan/step.cuh, which is built for each type and layout of state."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from ..._core.plan import ceil_div
+from ..._cuda.device import shared_room
+from ..._cuda.program import ELEMENT_TYPES, Program
+from .family import Build
+from .scan import WARPGROUP, layout
+
+
+class Stepper(NamedTuple):
+    name: str = "scan_step"
+    kept_rows: int = 0  # of floats, which a token's operands leave for its result
+
+    def program(self, build: Build, state_dtype: str, transposed: bool) -> Program:
+        padded, lines, owned = layout(build.size)
+        shared = most_tokens(build.size) * (4 * padded * (8 + self.kept_rows) + 16 * (not self.kept_rows) + 8)
+        wanted = int(os.environ.get("RES", 8)) if padded <= 64 else 4 if padded == 128 else 2
+        resident = max(count for count in range(1, wanted + 1) if shared <= shared_room(build.capability, count))
+        constants = {"PADDED": padded, "LINES": lines, "MEMBER_STRIDE": 1, "SPAN": padded // 32, "LANES": 32}
+        constants |= {"POOL_TYPE": ELEMENT_TYPES.index(state_dtype), "TRANSPOSED": transposed}
+        launch = WARPGROUP, shared, ceil_div(build.size, owned), resident
+        return build.program(self.name, *launch, **constants, STEP_TOKENS=most_tokens(build.size))
+
+    def programs(self, build: Build) -> tuple[Program, ...]:
+        return tuple(self.program(build, dtype, transposed) for dtype in ELEMENT_TYPES for transposed in (False, True))
+
+
+def most_tokens(size: int) -> int:
+    return 8 if size <= 128 else 4
+
+
+STEPPER = Stepper()
