@@ -8,7 +8,8 @@ A peer is a function `f(r, w, k, v, a, b, *, train) -> (y, backward)` on CuPy ar
 names its decay form. With `train`, `backward(dy)` returns the six gradients. It launches on CuPy's current stream,
 allocates from CuPy's pool, and raises NotImplementedError for a shape or dtype that it does not take.
 
-A peer with `f.operator = "time_mix"` or `"token_shift"` instead has the signature of that call, on PyTorch tensors.
+A peer whose attribute `f.operator` is "time_mix", "token_shift", "advance" or "time_mix_advance" instead has the
+signature of that call, on PyTorch tensors.
 """
 
 from __future__ import annotations
@@ -44,6 +45,9 @@ SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "time_mix": needing_torch("layer:time_mix"),
     "time_mix_sequences": needing_torch("layer:time_mix_sequences"),
     "token_shift": needing_torch("layer:token_shift"),
+    "decoding": needing_torch("serving:decoding"),
+    "steps": needing_torch("serving:steps"),
+    "pool_accuracy": needing_torch("serving:pool_accuracy"),
     "import": calls.import_time,
     "host": frameworks.host,
     "torch": frameworks.from_torch,

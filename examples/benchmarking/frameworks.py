@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import cupy as cp
@@ -77,20 +78,27 @@ def from_jax(_: Bench) -> Iterator[Row]:
 
 
 def host(_: Bench) -> Iterator[Row]:
-    """Python's time for one `advance` from PyTorch, on so few sequences that the GPU never holds it up."""
+    """Python's time for one call from PyTorch, on so few sequences that the GPU never holds it up."""
     import torch
 
     *tokens, _ = to_torch(Inputs(Case((4, 1, 64, 64))))
     pool, slots = torch.zeros(4, 64, 64, 64, device="cuda"), torch.arange(4, device="cuda")
-    for name, mode in (("default", torch.enable_grad), ("inference_mode", torch.inference_mode)):
+    weights = wkv7cupy.TimeMixWeights(*(tokens[0][0, 0].clone() for _ in range(8)))
+    calls = {
+        "advance": lambda: wkv7cupy.advance(*tokens, pool, decay="loglog", slots=slots),
+        "time_mix_advance": lambda: wkv7cupy.time_mix_advance(
+            *tokens, weights, pool, v_first=tokens[3], v_gate=tokens[1], slots=slots
+        ),
+    }
+    for (name, call), mode in product(calls.items(), (torch.enable_grad, torch.inference_mode)):
         times = []
         with mode():
             for _ in range(1000):
                 start = time.perf_counter()
-                wkv7cupy.advance(*tokens, pool, decay="loglog", slots=slots)
+                call()
                 times.append(time.perf_counter() - start)
         synchronize()
-        yield {"advance from PyTorch": name, "host µs": 1e6 * float(np.median(times))}
+        yield {"from PyTorch": name, "mode": mode.__name__, "host µs": 1e6 * float(np.median(times))}
 
 
 def distributed(_: Bench) -> Iterator[Row]:

@@ -54,9 +54,19 @@ DEVICE Stored<T, SPAN> narrow(const Channels& p) {
 
 // The first `count` channels, and zeros for the rest. If `aligned`, it is all or none, and they move as one vector.
 template <class T>
+DEVICE Stored<T, SPAN> load_stored(const T* first, int count, bool aligned) {
+  Stored<T, SPAN> stored = {};
+  if (aligned) return count > 0 ? stored.load(first) : stored;
+  UNROLL
+  for (int i = 0; i < SPAN; i++) {
+    if (i < count) stored.insert(i, first[i]);
+  }
+  return stored;
+}
+
+template <class T>
 DEVICE Channels load_channels(const T* first, int count, bool aligned) {
-  if (aligned) return widen(count > 0 ? Stored<T, SPAN>::load(first) : Stored<T, SPAN>{});
-  return channelwise([&](int i) { return i < count ? to_float(first[i]) : 0; });
+  return widen(load_stored(first, count, aligned));
 }
 
 template <class T>
@@ -71,11 +81,24 @@ DEVICE void store_channels(T* first, const Channels& p, int count, bool aligned)
   }
 }
 
-// Weights are of the element type, or float32 if they are `wide`.
-DEVICE Channels load_weights(const void* array, bool wide, i64 at, int count, bool aligned) {
-  if (wide) return load_channels(static_cast<const float*>(array) + at, count, aligned);
-  return load_channels(static_cast<const Element*>(array) + at, count, aligned);
-}
+// Channels of an array that is of the element type, or float32 if it is `wide`, as they were loaded.
+struct MaybeWide {
+  Stored<float, SPAN> stored;
+
+  DEVICE static MaybeWide load(const void* array, bool wide, i64 at, int count, bool aligned) {
+    if (sizeof(Element) == 4 || wide) return {load_stored(static_cast<const float*>(array) + at, count, aligned)};
+    Raw narrow = load_stored(static_cast<const Element*>(array) + at, count, aligned);
+    MaybeWide loaded;
+    UNROLL
+    for (int i = 0; 4 * i < narrow.BYTES; i++) loaded.stored.words.x[i] = narrow.words.x[i];
+    return loaded;
+  }
+
+  DEVICE Channels widened(bool wide) const {
+    if (sizeof(Element) == 4 || wide) return widen(stored);
+    return widen(reinterpret_cast<const Raw&>(stored));
+  }
+};
 
 #ifdef HEAD_SIZE
 
@@ -92,9 +115,8 @@ struct Token {
     return load_channels(array + at, live ? count : 0, ALIGNED);
   }
 
-  DEVICE Channels read_if_given(const Element* array) const {
-    return load_channels(array + at, live && array ? count : 0, ALIGNED);
-  }
+  // The same as it lies in memory.
+  DEVICE Raw load(const Element* array) const { return load_stored(array + at, live ? count : 0, ALIGNED); }
 
   template <class T>
   DEVICE void write(T* array, const Channels& p) const {

@@ -24,10 +24,14 @@ DEVICE int block_index() { return blockIdx.x; }
 // Tells the compiler that a number is the same in every lane, so that it keeps one copy and branches on it freely.
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
+DEVICE void* plain_shared_memory() {
+  extern __shared__ __align__(128) u8 bytes[];
+  return bytes;
+}
+
 // Where the compiler can see how this address is made, it makes it again and again, slowly, to save a register.
 DEVICE void* shared_memory() {
-  extern __shared__ __align__(128) u8 bytes[];
-  return __cvta_shared_to_generic(u32(uniform(__cvta_generic_to_shared(bytes))));
+  return __cvta_shared_to_generic(u32(uniform(__cvta_generic_to_shared(plain_shared_memory()))));
 }
 
 DEVICE void sync_block() { __syncthreads(); }

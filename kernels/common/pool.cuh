@@ -8,6 +8,13 @@
 
 constexpr u32 GOLDEN = 0x9e3779b9;  // 2^32 / φ: multiplying by it makes new top bits from all the others
 
+DEVICE u32 golden_power(int exponent) {
+  u32 power = 1, square = GOLDEN;
+  UNROLL
+  for (int bit = 0; bit < 6; bit++, square *= square) power *= exponent >> bit & 1 ? square : 1;
+  return power;
+}
+
 DEVICE u32 scramble(u32 x) {
   x = (x ^ x >> 16) * GOLDEN;
   x = (x ^ x >> 15) * GOLDEN;
@@ -37,45 +44,60 @@ DEVICE i64 save_slot(const Call& call, i64 token) {
   return slot < call.pool_size ? slot : -1;
 }
 
-// One head's state in one slot, for kernels that meet it seldom enough to ask its type element by element.
-struct PooledState {
-  const Call& call;
-  i64 first;
+DEVICE i64 shuffle(i64 x, int lane) {
+  auto word = [&](u32 bits) { return u64(as_bits(shuffle(as_float(bits), lane))); };
+  return word(u64(x) >> 32) << 32 | word(x);
+}
 
-  DEVICE PooledState(const Call& call, const Piece& piece, i64 slot)
-      : call(call), first(slot * call.pool_stride + i64(piece.head) * N * N) {}
+// The noise for a thread's numbers, from a seed and one of them.
+struct Noise {
+  u32 bits;
 
-  // Null unless it lies as any other state does.
-  DEVICE float* plain() const {
-    return call.pool_type == PoolType::float32 && !call.transposed ? static_cast<float*>(call.pool) + first : nullptr;
-  }
+  DEVICE Noise(u32 seed, float x) : bits(scramble(seed + as_bits(x) + thread_index()) | 1) {}
 
-  DEVICE float load(int value, int key) const {
-    i64 at = first + state_offset(value, key, call.transposed);
-    if (call.pool_type == PoolType::float32) return static_cast<const float*>(call.pool)[at];
-    u16 bits = static_cast<const u16*>(call.pool)[at];
-    return call.pool_type == PoolType::bfloat16 ? to_float(bf16{bits}) : to_float(f16{bits});
-  }
-
-  // `seed` is from `seed_at`.
-  DEVICE void store(int value, int key, float x, u32 seed) const {
-    i64 at = first + state_offset(value, key, call.transposed);
-    if (call.pool_type == PoolType::float32) {
-      static_cast<float*>(call.pool)[at] = x;
-      return;
-    }
-    u32 noise = is_finite(x) ? scramble(as_bits(x) + seed + state_offset(value, key)) : 0;
-    static_cast<u16*>(call.pool)[at] = call.pool_type == PoolType::bfloat16
-                                           ? cut_pair(bf16{}, dithered(bf16{}, x, noise), 0)
-                                           : cut_pair(f16{}, dithered(f16{}, x, noise), 0);
-  }
+  DEVICE u32 next() { return bits *= GOLDEN; }
 };
 
 // From the r of a piece's token t. A masked token's has no effect on anything, and so none here.
 DEVICE u32 seed_at(const Call& call, const Piece& piece, int t) {
-  if (t < 0 || (call.mask && !call.mask[piece.token(call, t)])) return 0;
-  return scramble(as_bits(to_float(call.r[(piece.token(call, t) * call.heads + piece.head) * N + lane_index() % N])));
+  float r = to_float(call.r[(piece.token(call, t) * call.heads + piece.head) * N + lane_index() % N]);
+  return !call.mask || call.mask[piece.token(call, t)] ? as_bits(r) : 0;
 }
+
+// One head's state in one slot, for kernels that meet it seldom enough to ask its type element by element.
+struct PooledState {
+  u8* first;
+  PoolType type;
+  bool transposed;
+
+  DEVICE PooledState(const Call& call, const Piece& piece, i64 slot)
+      : type(call.pool_type), transposed(call.transposed) {
+    i64 elements = slot * call.pool_stride + i64(piece.head) * N * N;
+    first = static_cast<u8*>(call.pool) + elements * (type == PoolType::float32 ? 4 : 2);
+  }
+
+  // Null unless it lies as any other state does.
+  DEVICE float* plain() const {
+    return type == PoolType::float32 && !transposed ? reinterpret_cast<float*>(first) : nullptr;
+  }
+
+  template <class T>
+  DEVICE T& element(int value, int key) const {
+    return reinterpret_cast<T*>(first)[state_offset(value, key, transposed)];
+  }
+
+  DEVICE float load(int value, int key) const {
+    u32 bits = type == PoolType::float32 ? element<u32>(value, key) : element<u16>(value, key);
+    return type == PoolType::float16 ? f16_to_float(bits) : as_float(type == PoolType::float32 ? bits : bits << 16);
+  }
+
+  DEVICE void store(int value, int key, float x, Noise& noise) const {
+    u32 bits = noise.next() * is_finite(x);
+    u32 brain = cut_pair(bf16{}, dithered(bf16{}, x, bits), 0), half = cut_pair(f16{}, dithered(f16{}, x, bits), 0);
+    if (type == PoolType::float32) element<float>(value, key) = x;
+    if (type != PoolType::float32) element<u16>(value, key) = type == PoolType::bfloat16 ? brain : half;
+  }
+};
 
 // The tokens of a piece's chunks after which the state is to be saved. It looks each up a chunk ahead.
 template <int SIZE, bool WANTED>
@@ -99,6 +121,4 @@ struct Saves {
     look_up(chunk + 1);
     return tokens;
   }
-
-  DEVICE PooledState place(int t) const { return PooledState(call, piece, save_slot(call, piece.token(call, t))); }
 };

@@ -92,7 +92,7 @@ struct Io {
     // Has the first fetches of the window before find their tokens in the cache.
     DEVICE void announce(const Tokens& tokens) const {
       i64 at = tokens.at(lane_index() % CHUNK - CHECKPOINT_TOKENS, 0);
-      if (!ANNOUNCES || (call.reverse ? io.piece.origin(call) - at : at - io.piece.origin(call)) < 0) return;
+      if ((call.reverse ? io.piece.origin(call) - at : at - io.piece.origin(call)) < 0) return;
       prefetch((lane_index() < CHUNK || !call.v_first ? call.v : call.v_first) + at);
       if (call.v_first) prefetch(call.v_gate + at);
     }
@@ -162,9 +162,9 @@ struct Io {
 
     DEVICE void expect(const Tokens& tokens) {
       place = Place(tokens, Row(warp));
-      r = place.read_if_live(call.r);
-      k = place.read_if_live(call.k);
-      rate = place.read_if_live(call.rate);
+      r = place.read(call.r);
+      k = place.read(call.k);
+      rate = place.read(call.rate);
     }
 
     DEVICE void take(Slot& slot) {

@@ -18,17 +18,38 @@ struct Weights {
 
 DEVICE int first_channel() { return u32(thread_index()) % LANES * SPAN; }
 
-DEVICE Weights read_weights(const MixCall& call, int head) {
-  // Choosing the type once leaves all the loads under way together.
-  auto read_all = [&](bool wide) -> Weights {
-    auto read = [&](const void* array) {
-      int count = array ? N - first_channel() : 0;
-      return load_weights(array, wide, i64(head) * N + first_channel(), count, N % SPAN == 0);
+// Each half chooses the type once for all eight.
+struct LoadedWeights {
+  MaybeWide each[WEIGHTS];
+
+  DEVICE void load(const MixCall& call, int head) {
+    const void* arrays[] = {call.w0, call.a0, call.k_k, call.k_a, call.r_k, call.norm_weight, call.norm_bias, call.v0};
+    auto load_all = [&](bool wide) {
+      UNROLL
+      for (int i = 0; i < WEIGHTS; i++) {
+        int count = i < WEIGHTS - 1 || call.v0 ? (N == LANES * SPAN ? SPAN : N - first_channel()) : 0;
+        each[i] = MaybeWide::load(arrays[i], wide, i64(head) * N + first_channel(), count, N % SPAN == 0);
+      }
     };
-    return {read(call.w0),  read(call.a0),          read(call.k_k),       read(call.k_a),
-            read(call.r_k), read(call.norm_weight), read(call.norm_bias), read(call.v0)};
-  };
-  return sizeof(Element) == 4 || call.wide_weights ? read_all(true) : read_all(false);
+    if (call.wide_weights) return load_all(true);
+    load_all(false);
+  }
+
+  DEVICE Weights widened(const MixCall& call) const {
+    auto widen_all = [&](bool wide) {
+      Weights W;
+      UNROLL
+      for (int i = 0; i < WEIGHTS; i++) W[i] = each[i].widened(wide);
+      return W;
+    };
+    return call.wide_weights ? widen_all(true) : widen_all(false);
+  }
+};
+
+DEVICE Weights read_weights(const MixCall& call, int head) {
+  LoadedWeights loaded;
+  loaded.load(call, head);
+  return loaded.widened(call);
 }
 
 DEVICE float across_lanes(float x) {

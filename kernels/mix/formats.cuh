@@ -14,4 +14,11 @@ struct Format {
   DEVICE static DecayForm decay(const Call&) { return DecayForm::logit; }
 
   DEVICE static bool wide_w(const Call&) { return false; }
+
+  DEVICE static float reread_w(const Call& base, i64 at, i64 channel) {
+    auto& call = static_cast<const MixCall&>(base);
+    float w0 = call.wide_weights ? static_cast<const float*>(call.w0)[channel]
+                                 : to_float(static_cast<const Element*>(call.w0)[channel]);
+    return to_float(from_float<W>(w0 + to_float(call.w[at])));
+  }
 };

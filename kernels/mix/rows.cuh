@@ -46,7 +46,7 @@ struct Row {
 // Rolled, because the instruction cache cannot keep up with more code.
 template <class F>
 DEVICE void each_row(F f) {
-  UNROLL_BY(ROW_UNROLL)
+  ROLLED
   for (int index = 0; index < ROW_WARPS; index++) f(Row(index));
 }
 
@@ -61,14 +61,12 @@ struct Place {
       : at(tokens.at(row.token, first_channel())), inside(row.token < tokens.count), live(tokens.live(row.token)) {}
 
   // For token t of a piece. Nothing waits for the mask until `live` is used.
-  DEVICE Place(const Call& call, const Piece& piece, int t) : inside(t >= 0 && t < piece.length), live(inside) {
+  DEVICE Place(const Call& call, const Piece& piece, int t) : inside(t < piece.length), live(inside) {
     at = (piece.token(call, t) * call.heads + piece.head) * N + first_channel();
     if (call.mask && inside) live = call.mask[piece.token(call, t)];
   }
 
-  DEVICE Raw read(const Element* array) const { return inside ? Raw::load(array + at) : Raw{}; }
-
-  DEVICE Raw read_if_live(const Element* array) const { return live ? Raw::load(array + at) : Raw{}; }
+  DEVICE Raw read(const Element* array) const { return live ? Raw::load(array + at) : Raw{}; }
 
   // A token that is not live leaves as zeros.
   DEVICE void write(Element* array, const Fragment& run) const {

@@ -15,15 +15,30 @@ struct Io {
 
   DEVICE void blank() const { piece.blank(call, call.out); }
 
-  DEVICE Operands make_operands(const Token& token, Kept& kept) const {
-    Channels r = token.read(call.r), w = token.read(call.w), k = token.read(call.k), rate = token.read(call.rate);
-    Channels g = token.read(call.g), v = token.read(call.v);
-    Channels v_first = token.read(call.v_first ? call.v_first : call.v), v_gate = token.read_if_given(call.v_gate);
-    Weights W = read_weights(call, piece.head);
+  struct Loaded {
+    Raw r, w, k, v, rate, g, v_first, v_gate;
+    LoadedWeights weights;
+  };
 
-    v = mixed_value(v, v_first, v_gate, W);
-    Keys keys(k, rate, W);
-    Channels log_d = log_decay(w, W);
+  // In the first layer, v is mixed with itself.
+  DEVICE Loaded load(const Token& token) const {
+    Loaded loaded = {token.load(call.r),
+                     token.load(call.w),
+                     token.load(call.k),
+                     token.load(call.v),
+                     token.load(call.rate),
+                     token.load(call.g),
+                     token.load(call.v_first ? call.v_first : call.v),
+                     token.load(call.v_first ? call.v_gate : call.v)};
+    loaded.weights.load(call, piece.head);
+    return loaded;
+  }
+
+  DEVICE Operands make_operands(const Loaded& loaded, Kept& kept) const {
+    Weights W = loaded.weights.widened(call);
+    Channels r = widen(loaded.r), g = widen(loaded.g), log_d = log_decay(widen(loaded.w), W);
+    Channels v = mixed_value(widen(loaded.v), widen(loaded.v_first), widen(loaded.v_gate), W);
+    Keys keys(widen(loaded.k), widen(loaded.rate), W);
     kept.scale[lane_index()] = W.norm_weight * g;
     kept.shift[lane_index()] = (W.norm_bias + bonus_of(r, keys.k, W) * v) * g;
     return {r, channelwise([&](int i) { return exp_near_one(log_d.x[i]); }), keys.k, v, keys.a(), keys.b()};

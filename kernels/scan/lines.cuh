@@ -180,9 +180,10 @@ struct Results {
 };
 
 //   u = S a    S ← S diag(d) + u bᵀ + v kᵀ    y = S r
-DEVICE Results forward_token(StateLines& S, const TokenShares& token, const Lines& v) {
-  Lines u = team_sums(S.dot(token.a));
-  S.each([&](float& s, int l, int i) { s = fmaf(u.x[l], token.b.x[i], fmaf(s, token.d.x[i], v.x[l] * token.k.x[i])); });
+DEVICE Lines solve(const StateLines& S, const Share& a) { return team_sums(S.dot(a)); }
+
+DEVICE Results forward_token(StateLines& S, const TokenShares& token, const Lines& v, const Lines& u) {
+  S.each([&](float& s, int l, int i) { s = fmaf(u.x[l], token.b.x[i], fmaf(v.x[l], token.k.x[i], s * token.d.x[i])); });
   return {u, S.dot(token.r)};
 }
 

@@ -10,10 +10,20 @@ struct Io {
 
   DEVICE void blank() const { piece.blank(call, call.y); }
 
-  DEVICE Operands make_operands(const Token& token, Kept&) const {
-    Operands made = {token.read(call.r), {}, token.read(call.k), token.read(call.v), token.read(call.a),
-                     token.read(call.b)};
-    Channels w = is_wide(call) ? token.read(wide(call.w)) : token.read(call.w);
+  struct Loaded {
+    Raw r, k, v, a, b;
+    MaybeWide w;
+  };
+
+  DEVICE Loaded load(const Token& token) const {
+    return {token.load(call.r), token.load(call.k),
+            token.load(call.v), token.load(call.a),
+            token.load(call.b), MaybeWide::load(call.w, call.wide_w, token.at, token.count, token.ALIGNED)};
+  }
+
+  DEVICE Operands make_operands(const Loaded& loaded, Kept&) const {
+    Operands made = {widen(loaded.r), {}, widen(loaded.k), widen(loaded.v), widen(loaded.a), widen(loaded.b)};
+    Channels w = loaded.w.widened(call.wide_w);
     each_exact_decay(call.decay, w.x, [&](int i, Decay decay) { made.d.x[i] = decay.d; });
     return made;
   }

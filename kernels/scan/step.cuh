@@ -11,6 +11,7 @@
 #include "scan/lines.cuh"
 
 static_assert(THREADS == WARPGROUP && 32 * SPAN == PADDED, "a warp takes a whole token");
+static_assert(STEP_TOKENS <= 2 * GROUP_WARPS, "and at most two");
 
 #if POOL_TYPE == 0
 using Pooled = float;
@@ -26,8 +27,8 @@ constexpr int KEY_RUN = sizeof(Pooled) == 2 && SHARE >= 8 ? 8 : 4;
 DEVICE int key_of(int i, int member = member_index()) { return (i / KEY_RUN * TEAM + member) * KEY_RUN + i % KEY_RUN; }
 
 // Where a key lies in shared memory, so that `own_share` finds it.
-DEVICE int shared_place(int key) {
-  int member = key / KEY_RUN % TEAM, i = key / (KEY_RUN * TEAM) * KEY_RUN + key % KEY_RUN;
+DEVICE int shared_place(u32 key) {
+  u32 member = key / KEY_RUN % TEAM, i = key / (KEY_RUN * TEAM) * KEY_RUN + key % KEY_RUN;
   return (i / 4 * TEAM + member) * 4 + i % 4;
 }
 
@@ -81,16 +82,18 @@ struct StoredLines {
     return S;
   }
 
+  // Entry i of neighbouring lines has the same noise, which saves time and adds no bias.
   template <class T = Pooled>
-  DEVICE static Run rounded(const StateLines& S, int run, u32 (&noise)[LINES]) {
+  DEVICE static Run rounded(const StateLines& S, int run, u32 noise) {
     auto x = [&](int j) { return j < LENGTH ? S.line[line(run, j)].x[entry(run, j)] : 0; };
     Run stored;
     UNROLL
     for (int word = 0; 4 * word < Run::BYTES; word++) {
       if constexpr (sizeof(T) == 2) {
-        auto noisy = [&](int j) { return dithered(T{}, x(j), noise[line(run, j % LENGTH)] *= GOLDEN); };
-        float first = noisy(2 * word);
-        stored.words.x[word] = cut_pair(T{}, first, noisy(2 * word + 1));
+        auto noisy = [&](int j) {
+          return dithered(T{}, x(j), noise * golden_power(line(run, j) / 2 * SHARE + entry(run, j)));
+        };
+        stored.words.x[word] = cut_pair(T{}, noisy(2 * word), noisy(2 * word + 1));
       } else {
         stored.words.x[word] = as_bits(x(word));
       }
@@ -98,23 +101,23 @@ struct StoredLines {
     return stored;
   }
 
-  // The noise comes from each line's part of y, which is finite only if the whole share is.
+  // The noise comes from the lines' parts of y, which are finite only if all of the shares are.
   DEVICE void store(Pooled* state, const StateLines& S, const Lines& y) const {
-    u32 noise[LINES];
+    float sum = 0;
     UNROLL
-    for (int l = 0; l < LINES; l++) {
-      noise[l] = is_finite(y.x[l]) ? scramble(as_bits(y.x[l]) + as_bits(S.line[l].x[0]) + thread_index()) : 0;
-    }
-    bool whole = moves_in_runs(state);
-    UNROLL
-    for (int run = 0; run < RUNS; run++) {
-      Run stored = rounded(S, run, noise);
-      if (whole && inside(run, 0)) stored.store(state + offset() + distance(run));
-      if (whole) continue;
+    for (int l = 0; l < LINES; l++) sum += y.x[l];
+    u32 noise = is_finite(sum) ? Noise(as_bits(sum), S.line[0].x[0]).bits : 0;
+    if (moves_in_runs(state)) {
       UNROLL
-      for (int j = 0; j < LENGTH; j++) {
-        if (inside(run, j)) (state + offset())[distance(run) + j] = stored.element(j);
+      for (int run = 0; run < RUNS; run++) {
+        if (inside(run, 0)) rounded(S, run, noise).store(state + offset() + distance(run));
       }
+      return;
+    }
+    UNROLL
+    for (int i = 0; i < RUNS * LENGTH; i++) {
+      int run = i / LENGTH, j = i % LENGTH;
+      if (inside(run, j)) (state + offset())[distance(run) + j] = rounded(S, run, noise).element(j);
     }
   }
 };
@@ -127,24 +130,27 @@ struct Operands {
 struct StepToken {
   alignas(16) float r[PADDED], d[PADDED], k[PADDED], a[PADDED], b[PADDED], v[PADDED];
   float y[PADDED], u[PADDED];
+  bool live;
 
-  DEVICE void deposit(const Operands& operands, bool live) {
-    UNROLL
-    for (int i = 0; i < SPAN; i++) {
-      int channel = SPAN * lane_index() + i, place = shared_place(channel);
-      r[place] = operands.r.x[i];
-      d[place] = live ? operands.d.x[i] : 1;
-      k[place] = operands.k.x[i];
-      a[place] = operands.a.x[i];
-      b[place] = operands.b.x[i];
-      v[channel] = operands.v.x[i];
-    }
+  // A masked token's operands may be NaN, and become those that change nothing.
+  DEVICE void deposit(Operands operands, bool counts) {
+    if (!counts) operands = {{}, 1.f + Channels{}};
+    if (lane_index() == 0) live = counts;
+    int first = SPAN * lane_index();
+    auto put = [&](float* row, const Channels& p) {
+      UNROLL
+      for (int i = 0; i < SPAN; i++) row[shared_place(first + i / 4 * 4) + i % 4] = p.x[i];
+    };
+    put(r, operands.r);
+    put(d, operands.d);
+    put(k, operands.k);
+    put(a, operands.a);
+    put(b, operands.b);
+    store_channels(v + first, operands.v, SPAN, true);
   }
 };
 
-DEVICE Channels own_channels(const float* padded) {
-  return channelwise([&](int i) { return padded[SPAN * lane_index() + i]; });
-}
+DEVICE Channels own_channels(const float* padded) { return load_channels(padded + SPAN * lane_index(), SPAN, true); }
 
 // Writes the team's sum of each line's parts. Members halve the lines among them, in the order of `team_sum`.
 DEVICE void write_team_sums(Lines parts, float* sums) {
@@ -169,11 +175,11 @@ struct Step {
   struct Shared {
     StepToken tokens[STEP_TOKENS];
     typename Io::Kept kept[STEP_TOKENS];
-    i64 save_slots[STEP_TOKENS];
+    i64 ends[STEP_TOKENS];  // the slot for the state after each token, or -1
   };
 
   const Call& call;
-  const Piece& piece;
+  Piece& piece;
   const Io& io;
   Shared& memory;
 
@@ -181,56 +187,83 @@ struct Step {
     return static_cast<Pooled*>(call.pool) + slot * call.pool_stride + i64(piece.head) * N * N;
   }
 
-  // Without a pool, a state is plain float32.
+  // Only plain float32 states come without a pool.
+  DEVICE static bool is_pooled(const Call& call) { return POOL_TYPE || TRANSPOSED || call.pool; }
+
   DEVICE const Pooled* start() const {
-    return call.pool ? in_pool(piece.slot) : reinterpret_cast<const Pooled*>(piece.sequence_start(call, false));
+    return is_pooled(call) ? in_pool(piece.slot) : reinterpret_cast<const Pooled*>(piece.sequence_start(call, false));
   }
 
-  DEVICE Pooled* end(int t) const {
-    if (call.save_to) return memory.save_slots[t] < 0 ? nullptr : in_pool(memory.save_slots[t]);
-    if (t < piece.length - 1) return nullptr;
-    return call.pool ? in_pool(piece.slot) : reinterpret_cast<Pooled*>(piece.sequence_end(call, false));
+  DEVICE i64 end_slot(int t) const {
+    if (!is_pooled(call)) return call.final ? 0 : -1;
+    return call.save_to ? save_slot(call, piece.position + t) : t == piece.length - 1 ? piece.slot : -1;
   }
 
-  // Calls f(t, the lane's channels of it) for this warp's tokens.
-  template <class F>
-  DEVICE void each_own_token(F f) const {
-    ROLLED
-    for (int t = warp_index(); t < piece.length; t += GROUP_WARPS) {
-      i64 token = piece.token(call, t);
-      int first = SPAN * lane_index();
-      f(t, Token{(token * call.heads + piece.head) * N + first, N - first, !call.mask || call.mask[token]});
-    }
+  DEVICE Pooled* end(i64 slot) const {
+    return is_pooled(call) ? in_pool(slot) : reinterpret_cast<Pooled*>(piece.sequence_end(call, false));
   }
 
+  // The lane's channels of token t, whether or not that is masked.
+  DEVICE Token token(int t) const {
+    int first = SPAN * lane_index();
+    return {((piece.position + t) * call.heads + piece.head) * N + first, N == PADDED ? SPAN : N - first, true};
+  }
+
+  DEVICE bool is_live(int t) const { return !call.mask || call.mask[piece.position + t]; }
+
+  DEVICE void deposit(int t, const typename Io::Loaded& loaded, bool live) const {
+    i64 slot = end_slot(t);
+    memory.tokens[t].deposit(io.make_operands(loaded, memory.kept[t]), live);
+    if (lane_index() == 0) memory.ends[t] = slot;
+  }
+
+  DEVICE void take(StateLines& S, const StoredLines& stored, int t, bool may_end) const {
+    StepToken& token = memory.tokens[t];
+    Lines u = solve(S, own_share(token.a));
+    sync_warp();  // keeps the compiler from starting the update early, in a second set of registers
+    TokenShares shares = {own_share(token.r), own_share(token.d), own_share(token.k), {}, own_share(token.b)};
+    Results results = forward_token(S, shares, vector_at<LINES>(token.v + stored.top), u);
+    if (i64 slot = memory.ends[t]; may_end && slot >= 0) stored.store(end(slot), S, results.output);
+    write_team_sums(results.output, token.y + stored.top);
+    if (!is_pooled(call) && member_index() == 0) vector_at<LINES>(token.u + stored.top) = results.solved;
+  }
+
+  DEVICE void write(int t) const {
+    Token own = token(t);
+    own.live = memory.tokens[t].live;
+    if (SLICES > 1 && SPAN * lane_index() / OWNED != piece.slice) own.count = 0;
+    io.write(own, own_channels(memory.tokens[t].y), memory.kept[t]);
+    if (!is_pooled(call) && call.u) own.write(static_cast<float*>(call.u), own_channels(memory.tokens[t].u));
+  }
+
+  // The first tokens are asked for even before the slot is known.
   DEVICE void run() const {
-    int top = piece.slice * OWNED + team_index() * LINES;
-    StoredLines stored = {top};
+    int warp = warp_index();
+    typename Io::Loaded loaded;
+    bool live;
+    if (warp < piece.length) {
+      loaded = io.load(token(warp));
+      live = is_live(warp);
+    }
+    piece.slot = slot_of(call, piece.sequence);
+    if (!piece.runs(call)) return io.blank();
+    StoredLines stored = {piece.slice * OWNED + team_index() * LINES};
     stored.load(start());
-    each_own_token([&](int t, const Token& token) {
-      if (call.save_to && lane_index() == 0) memory.save_slots[t] = save_slot(call, piece.token(call, t));
-      memory.tokens[t].deposit(io.make_operands(token, memory.kept[t]), token.live);
-    });
+    if (warp < piece.length) deposit(warp, loaded, live);
+    if (int t = warp + GROUP_WARPS; t < piece.length) deposit(t, io.load(token(t)), is_live(t));
     sync_block();
 
     StateLines S = stored.widened();
+    // Storing a state that is carried on takes more registers than there are, so only `save_to` pays for that.
+    int last = piece.length - 1;
     ROLLED
-    for (int t = 0; t < piece.length; t++) {
-      StepToken& token = memory.tokens[t];
-      TokenShares shares = {own_share(token.r), own_share(token.d), own_share(token.k), own_share(token.a),
-                            own_share(token.b)};
-      Results results = forward_token(S, shares, vector_at<LINES>(token.v + top));
-      if (Pooled* state = end(t)) stored.store(state, S, results.output);
-      write_team_sums(results.output, token.y + top);
-      if (call.u && member_index() == 0) vector_at<LINES>(token.u + top) = results.solved;
-    }
+    for (int t = 0; t < last && call.save_to; t++) take(S, stored, t, true);
+    ROLLED
+    for (int t = 0; t < last && !call.save_to; t++) take(S, stored, t, false);
+    take(S, stored, last, true);
     sync_block();
-
-    each_own_token([&](int t, Token token) {
-      if (SPAN * lane_index() / OWNED != piece.slice) token.count = 0;
-      io.write(token, own_channels(memory.tokens[t].y), memory.kept[t]);
-      if (call.u) token.write(static_cast<float*>(call.u), own_channels(memory.tokens[t].u));
-    });
+    ROLLED
+    for (int t = warp; t < piece.length; t += GROUP_WARPS) write(t);
   }
 };
 
@@ -239,6 +272,7 @@ DEVICE void step(const Arguments& call) {
   Piece piece = locate_sequence(call, block_index(), SLICES);
   if (!piece.stepped(call)) return;
   Io io = {call, piece};
-  if (!piece.runs(call)) return io.blank();
-  Step<Io>{call, piece, io, shared<typename Step<Io>::Shared>()}.run();
+  using Shared = typename Step<Io>::Shared;
+  static_assert(sizeof(Shared) == SHARED_BYTES, "Python disagrees about the size of shared memory");
+  Step<Io>{call, piece, io, *static_cast<Shared*>(plain_shared_memory())}.run();
 }

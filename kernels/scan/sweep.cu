@@ -57,7 +57,7 @@ DEVICE Results step(StateLines& S, Stage& chunk, int t) {
   TokenShares token = {own_share(chunk.r[t]), own_share(chunk.d[t]), own_share(chunk.k[t]), own_share(chunk.a[t]),
                        own_share(chunk.b[t])};
   Lines input = own_lines(chunk.input[t]);
-  return ADJOINT ? adjoint_token(S, token, input) : forward_token(S, token, input);
+  return ADJOINT ? adjoint_token(S, token, input) : forward_token(S, token, input, solve(S, token.a));
 }
 
 DEVICE void leave(const Results& results, Stage& chunk, int t) {
@@ -147,9 +147,9 @@ struct Sweep {
   // As the state after token t.
   DEVICE void store(StateLines& S, const PooledState& to, int top, int t) const {
     if (to.plain()) return S.store_rows(to.plain(), top);
-    u32 seed = seed_at(call, piece, t);
+    Noise noise(seed_at(call, piece, t), S.line[0].x[0]);
     S.each([&](float& s, int l, int i) {
-      if (S.inside(top + l, i)) to.store(top + l, place_of(i), s, seed);
+      if (S.inside(top + l, i)) to.store(top + l, place_of(i), s, noise);
     });
   }
 
@@ -182,7 +182,8 @@ struct Sweep {
           } else {
             leave(results, chunk, t);
           }
-          if (saved >> t & 1) store(S, saves.place(first + t), top, first + t);
+          if (saved >> t & 1)
+            store(S, PooledState(call, piece, save_slot(call, piece.token(call, first + t))), top, first + t);
         }
       }
       ring.used.post(turn);

@@ -76,12 +76,12 @@ struct Walk {
 
   // Zeros for those past M.
   DEVICE void read_mixes(Channels (&mix)[MOST_MIXES]) const {
-    auto read_all = [&](bool wide) {
-      UNROLL
-      for (int m = 0; m < MOST_MIXES; m++) mix[m] = load_weights(call.mix, wide, at(m), m < call.mixes, true);
-    };
-    if (call.wide_mix) return read_all(true);
-    read_all(false);
+    MaybeWide loaded[MOST_MIXES];
+    UNROLL
+    for (int m = 0; m < MOST_MIXES; m++)
+      loaded[m] = MaybeWide::load(call.mix, call.wide_mix, at(m), m < call.mixes, true);
+    UNROLL
+    for (int m = 0; m < MOST_MIXES; m++) mix[m] = loaded[m].widened(call.wide_mix);
   }
 
   // Calls skip(at) or take(at, load(at)) for each token of the strip, with the loads of GROUP tokens under way at once.

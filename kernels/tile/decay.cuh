@@ -36,12 +36,15 @@ template <int COUNT, bool GONE = false, int WIDTH>
 DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
                         int first_channel) {
   float w[8 * COUNT];
+  i64 head_start = GONE ? tokens.origin % (i64(call.heads) * N) : 0;
   if (GONE || Format::wide_w(call)) {
     UNROLL
     for (int i = 0; i < 8 * COUNT; i++) {
       int t = column_of(i % 8);
       i64 at = tokens.at(t, first_channel + row_of(0)), further = i / 8 * 16 + (i & 2) * 4;
-      w[i] = !tokens.live(t) ? 0 : GONE ? read_w(call, at + further) : (wide(call.w) + at)[further];
+      w[i] = !tokens.live(t) ? 0
+             : GONE          ? Format::reread_w(call, at + further, head_start + first_channel + row_of(0) + further)
+                             : (wide(call.w) + at)[further];
     }
   } else {
     UNROLL

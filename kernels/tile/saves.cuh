@@ -26,7 +26,7 @@ struct ChunkSaver {
   DEVICE Accumulator mild(Accumulator S, int block, int t) const {
     add_product(S, V & in_columns(0xffff, 0, t), keys.k[block].transposed());
     add_product(S, U & in_columns(0xffff, 0, t), keys.b[block].transposed());
-    ChunkDecays decays = read_decays<!KEEPS_W>(call, tokens, w, block, 16 * block);
+    ChunkDecays decays = read_decays<true>(call, tokens, w, block, 16 * block);
     Accumulator log2_P = product_f16(in_columns(F16_LOG_UNIT, 0, t), decays.log_d);
     return entrywise([&](int e) { return S.x[e] * fast_exp2(log2_P.x[e]); });
   }
@@ -47,10 +47,11 @@ struct ChunkSaver {
 
   // Rolled, to keep all this out of the way of the sweep's own code.
   DEVICE void save(const StateRows& S, int t, const PooledState& to, int top, u32 seed) const {
+    Noise noise(seed, S.block[0].x[0]);
     ROLLED
     for (int block = 0; block < S.BLOCKS; block++) {
       Accumulator before = S.select(block);
-      store_block(keys.is_strong() ? strong(before, block, t) : mild(before, block, t), to, top, block, seed);
+      store_block(keys.is_strong() ? strong(before, block, t) : mild(before, block, t), to, top, block, noise);
     }
   }
 };

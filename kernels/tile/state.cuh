@@ -3,9 +3,9 @@
 #include "common/pool.cuh"
 #include "tile/tiles.cuh"
 
-DEVICE void store_block(const Accumulator& m, const PooledState& to, int top, int block, u32 seed) {
+DEVICE void store_block(const Accumulator& m, const PooledState& to, int top, int block, Noise& noise) {
   UNROLL
-  for (int e = 0; e < 8; e++) to.store(top + row_of(e), 16 * block + column_of(e), m.x[e], seed);
+  for (int e = 0; e < 8; e++) to.store(top + row_of(e), 16 * block + column_of(e), m.x[e], noise);
 }
 
 // Sixteen rows of a state or of its gradient, which a warp carries in float32.
@@ -74,8 +74,9 @@ struct StateRows {
 
   DEVICE void store(const PooledState& to, int top, u32 seed) {
     if (to.plain()) return store(to.plain(), top);
+    Noise noise(seed, block[0].x[0]);
     ROLLED
-    for (int j = 0; j < BLOCKS; j++) store_block(select(j), to, top, j, seed);
+    for (int j = 0; j < BLOCKS; j++) store_block(select(j), to, top, j, noise);
   }
 
   DEVICE void scale_columns(const ColumnFactors<N>& factors) {

@@ -24,13 +24,6 @@ constexpr bool WITH_R = !SUMMARY || ADJOINT, WITH_K = !SUMMARY || !ADJOINT;
 struct KeySlot {
   KeyTiles<N> keys;
 
-#if KEEPS_W
-  Tile<N> w;  // for `save_to`, where it is not in global memory
-
-  struct {
-    Matrices matrices;
-  } after_w;
-#else
   union {
     Tile<N> w;
 
@@ -41,7 +34,6 @@ struct KeySlot {
 #endif
     } after_w;
   };
-#endif
 };
 
 template <class Slot>
@@ -92,9 +84,10 @@ struct Sweep {
 
   // Calls before_update(V, U) while S is still the state before the chunk.
   template <class F>
-  DEVICE void take_through(StateRows& S, Slot& slot, Tile<VALUES>& tile, int warp, bool strong, F before_update) const {
-    auto values = tile[warp % tile.BLOCKS].transposed();
-    Fragment input = SUMMARY && first_row + 16 * warp >= N ? Fragment{} : values.load();
+  DEVICE void take_through(StateRows& S, Slot& slot, Tile<VALUES>& results, int warp, bool strong,
+                           F before_update) const {
+    int block = warp % results.BLOCKS;
+    Fragment input = SUMMARY && first_row + 16 * warp >= N ? Fragment{} : slot.values[block].transposed().load();
     Step step = ADJOINT ? adjoint_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong)
                         : read_state<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices);
     if (!ADJOINT) {
@@ -103,15 +96,32 @@ struct Sweep {
     }
     if (SUMMARY) return;
     sync_warp();
-    values.store(pack<Format::Result>(step.output));
+    results[block].transposed().store(pack<Format::Result>(step.output));
 #if KEEPS_SOLVED
     slot.after_w.solved[warp].transposed().store(step.solved);
 #endif
   }
 
+  // `saved` has a bit for each token after which the state is saved. After the last, it is the carried state itself.
+  DEVICE void take_and_save(StateRows& S, Slot& slot, Tile<VALUES>& results, int warp, int step, u32 saved) const {
+    Tokens tokens = tokens_of(step);
+    int top = first_row + 16 * warp, first = step * CHUNK, last = tokens.count - 1;
+    i64 slots = lane_index() <= last ? save_slot(call, piece.token(call, first + lane_index())) : -1;
+    auto place = [&](int t) { return PooledState(call, piece, shuffle(slots, t)); };
+    u32 seed = seed_at(call, piece, first + 31 - leading_zeros(saved));
+    take_through(S, slot, results, warp, slot.keys.is_strong(), [&](const Fragment& V, const Fragment& U) {
+      ChunkSaver saver = {call, tokens, slot.keys, slot.w, U, V};
+      ROLLED
+      for (int t = 0; t < last; t++) {
+        if (saved >> t & 1) saver.save(S, t, place(t), top, seed + t);
+      }
+    });
+    if (saved >> last & 1) S.store(place(last), top, seed);
+  }
+
   DEVICE void consume(int warp) const {
     int top = first_row + 16 * warp;
-    typename Io::Values values(io, warp);
+    typename Io::Results results(io, warp);
     StateRows S;
     if (SUMMARY) {
       S.fill([&](int row, int column) { return float(top + row - N == column); });
@@ -124,27 +134,19 @@ struct Sweep {
     for (u32 step = 0; step < chunks; step++) {
       keep_checkpoint(S, step * CHUNK, top);
       u32 saved = saves.in_chunk(step);
+      results.expect(step);
       ring.filled.await(step);
       Slot& slot = ring[step];
-      auto save = [&](const Fragment& V, const Fragment& U) {
-        Tokens tokens = tokens_of(step);
-        ChunkSaver saver = {call, tokens, slot.keys, slot.w, U, V};
-        ROLLED
-        for (int t = 0; t < CHUNK; t++) {
-          if (saved >> t & 1)
-            saver.save(S, t, saves.place(step * CHUNK + t), top, seed_at(call, piece, step * CHUNK + t));
-        }
-      };
       auto go_on = [](const Fragment&, const Fragment&) {};
       // With no branch inside a step, its loads overlap its products.
       if (saved) {
-        take_through(S, slot, values.tile(slot, step), warp, slot.keys.is_strong(), save);
+        take_and_save(S, slot, results.tile(slot, step), warp, step, saved);
       } else if (slot.keys.is_strong()) {
-        take_through(S, slot, values.tile(slot, step), warp, true, go_on);
+        take_through(S, slot, results.tile(slot, step), warp, true, go_on);
       } else {
-        take_through(S, slot, values.tile(slot, step), warp, false, go_on);
+        take_through(S, slot, results.tile(slot, step), warp, false, go_on);
       }
-      values.after_step(slot, step, [&] { ring.used.post(step); });
+      results.take(slot, step, [&] { ring.used.post(step); });
     }
     if (SUMMARY) return S.store(piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
     S.store(piece.end(call, ADJOINT), top);

@@ -35,6 +35,9 @@ inline i64 max(i64 x, i64 y) { return x > y ? x : y; }
 [[gnu::const]] int thread_index();
 [[gnu::const]] int block_index();
 [[gnu::const]] void* shared_memory();
+
+inline void* plain_shared_memory() { return shared_memory(); }
+
 void sync_block(int line = __builtin_LINE());
 void sync_warp(int line = __builtin_LINE());
 void arrive_at_barrier(int barrier, int threads, int line = __builtin_LINE());

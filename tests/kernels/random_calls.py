@@ -26,6 +26,8 @@ BUILDS = [
     (256, torch.bfloat16),
 ]
 MOST_ELEMENTS = 2**25
+SAVES = 4
+STORING = {torch.float32: 0, torch.float16: 5e-4, torch.bfloat16: 4e-3}  # what rounding a state adds to its error
 # A sanitizer sees only whole allocations, so under one there are no bands, and no caching allocator either.
 BAND = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 4096
 
@@ -173,22 +175,6 @@ def training(draw):
     assert all(map(torch.equal, inferred, got)), "inference gives other bits than training"
 
 
-def serving(draw):
-    tokens, options, pool = draw.tokens(), draw.options(), draw.state(draw.sequences + 2, 2)
-    slots = draw.rng.permutation(len(pool))[: draw.sequences]
-    slots[draw.rng.random(draw.sequences) < 0.1] = -1
-    served, want_pool, decay = slots >= 0, pool.clone(), draw.notes["decay"]
-    want, final = wkv7cupy.wkv7(*widened(tokens), pool[slots, 1], decay=decay, kernel="scan", **options)
-    want_pool[slots[served], 1] = final[served]
-    for i in np.flatnonzero(~served):
-        want[np.s_[0, draw.offsets[i] : draw.offsets[i + 1]] if draw.offsets else i] = 0
-
-    y = wkv7cupy.advance(*tokens, pool[:, 1], decay=decay, slots=draw.indices(slots), kernel=draw.kernel, **options)
-    compare(draw.bound, [y, pool[slots[served], 1]], [want, final[served]])
-    pool[slots[served], 1] = final[served]
-    assert torch.equal(pool, want_pool), "another slot or layer changed"
-
-
 def mix_inputs(draw):
     """Eight tokens and eight weights."""
     residual, slow = draw.note("residual", True, True, False), draw.note("slow", False, True)
@@ -269,7 +255,70 @@ def shift_training(draw):
     compare(2e-5, differentiate(ours, inputs, cotangents), want)
 
 
-CALLS = [training, training, training, serving, mix_training, mix_training, shift_training]
+def served(draw, call):
+    """Returns the call on a pool, the same from states in float32, the shape of one state, and the bound."""
+    if call == "shift":
+        width = draw.heads * draw.size
+        x, mix = draw.spoil(draw.normal(draw.batch, draw.length, width)), draw.uniform(draw.pick(1, 6, 8), width)
+
+        def exact(last, **options):
+            mixed, last = wkv7cupy.token_shift(x.float(), mix, last, **options)
+            return torch.stack(mixed), last
+
+        return lambda *pool, **o: torch.stack(wkv7cupy.token_shift_advance(x, mix, *pool, **o)), exact, (width,), 2e-5
+    entry = draw.heads, draw.size, draw.size
+    if call == "mix":
+        x = mix_inputs(draw)
+        ours = partial(call_mix, wkv7cupy.time_mix_advance, *x, kernel=draw.kernel)
+        return ours, partial(call_mix, wkv7cupy.time_mix, *widened(x)), entry, mix_bound(draw)
+    x = draw.tokens()
+    ours = partial(wkv7cupy.advance, *x, decay=draw.notes["decay"], kernel=draw.kernel)
+    return ours, partial(wkv7cupy.wkv7, *widened(x), decay=draw.notes["decay"]), entry, draw.bound
+
+
+def serving(draw):
+    ours, exact, entry, bound = served(draw, call := draw.note("call", "wkv7", "wkv7", "mix", "mix", "shift"))
+    dtype = draw.dtype if call == "shift" else draw.note("pool", *STORING)
+    whole = draw.normal(draw.sequences + SAVES, 2, *entry).to(dtype)
+    pool = whole[:, 1].mT if call != "shift" and draw.note("transposed", False, True) else whole[:, 1]
+    before, starts, options, tokens = whole.clone(), pool.float().clone(), draw.options(), draw.batch * draw.length
+    if draw.chance(0.1):
+        draw.notes["nonsense"] = True
+        sizes = {"slots": draw.sequences, "save_to": draw.shape[:2], "cu_seqlens": draw.offsets and len(draw.offsets)}
+        for name, size in sizes.items():
+            reach = draw.pick(len(pool) + 3, draw.length + 3, 2**62)
+            options[name] = torch.tensor(draw.rng.integers(-reach // 4, reach, size), device="cuda") if size else None
+        ours(pool, **options)
+        assert torch.equal(whole[:, 0], before[:, 0]), "another layer changed"
+        return
+
+    order = draw.rng.permutation(len(pool))
+    slots, free = np.where(draw.rng.random(draw.sequences) < 0.1, -1, order[: draw.sequences]), order[draw.sequences :]
+    offsets = np.array(draw.offsets or np.arange(draw.batch + 1) * draw.length)
+    owners = np.searchsorted(offsets[1:], np.arange(tokens), "right")
+    live = torch.tensor(np.append(slots, -1)[owners] >= 0, device="cuda").view(draw.shape[:2])
+    live = live if draw.mask is None else live & draw.mask
+    want, final = exact(starts[slots], **options | {"mask": live})
+    written, save_to = {slot: state for slot, state in zip(slots, final) if slot >= 0}, None
+    if draw.note("saves", False, True):
+        written, save_to, position = {}, np.full(tokens, -1), torch.arange(tokens, device="cuda").view_as(live)
+        for i, token in enumerate(draw.rng.permutation(tokens)[:SAVES]):
+            own = np.append(slots, -1)[owners[token]]
+            save_to[token] = own if i == 0 else free[i]
+            if own >= 0:
+                until = exact(starts[slots], **options | {"mask": live & (position <= token)})[1]
+                written[save_to[token]] = until[owners[token]]
+        save_to = save_to.reshape(draw.shape[:2])
+
+    got = ours(pool, slots=draw.indices(slots), save_to=draw.indices(save_to), **options)
+    compare(bound, [got], [want])
+    if written:
+        compare(bound + STORING[dtype], [pool[list(written)]], [torch.stack(list(written.values()))])
+        before[list(written), 1] = whole[list(written), 1]
+    assert torch.equal(whole, before), "another slot or layer changed"
+
+
+CALLS = [training, training, serving, serving, serving, mix_training, mix_training, shift_training]
 
 
 def run(rng):

@@ -1,47 +1,30 @@
-"""The tile kernels with the time mix inside them: kernels/mix/sweep.cu and backward.cu."""
+"""The kernels with the time mix inside them: kernels/mix/sweep.cu, backward.cu and step.cu."""
 
 from __future__ import annotations
-
-import os
 
 from ..._cuda.program import Program
 from ..wkv7 import tile
 from ..wkv7.family import Build
 from ..wkv7.step import Stepper
 
-_WEIGHTS_BYTES = 8 * 64 * 4
-_TOKEN_NUMBERS_BYTES = 128
-
-
-def _constants(name: str) -> dict[str, int]:
-    return {
-        "SPAN": 8,
-        "LANES": 8,
-        "ANNOUNCES": int(os.environ.get("AN", 1)),
-        "ROW_UNROLL": int(os.environ.get(name, 1)),
-    }
+_SIZE = 64
+_WEIGHTS_BYTES, _BONUS_BYTES = 8 * _SIZE * 4, 128
+_BACKWARD = tile.Io("mix", _BONUS_BYTES, _WEIGHTS_BYTES, {"SPAN": 8, "LANES": 8})
+_SWEEP = _BACKWARD._replace(block_bytes=_WEIGHTS_BYTES + 2 * tile.tile_bytes(_SIZE))
 
 
 class FusedTile(tile.Tile):
     def supports(self, size: int, dtype: str) -> bool:
-        return size == 64 and super().supports(size, dtype)
+        return size == _SIZE and super().supports(size, dtype)
 
     def forward(self, build: Build, serving: bool = False) -> Program:
-        return self._sweep(build, serving=serving)
+        return tile.sweep(build, _SWEEP, serving=serving)
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
-        return (tile.backward(build, tile.Io("mix", _TOKEN_NUMBERS_BYTES, _WEIGHTS_BYTES, _constants("UB"))),)
+        return (tile.backward(build, _BACKWARD),)
 
     def summary(self, build: Build, adjoint: bool) -> Program:
-        return self._sweep(build, adjoint=adjoint, summary=True)
-
-    def _sweep(self, build: Build, **kind: bool) -> Program:
-        values = tile.tile_bytes(build.size)  # the block has two, and the slots none
-        return tile.sweep(
-            build,
-            tile.Io("mix", _TOKEN_NUMBERS_BYTES - values, _WEIGHTS_BYTES + 2 * values, _constants("UF"), True),
-            **kind,
-        )
+        return tile.sweep(build, _SWEEP, adjoint=adjoint, summary=True)
 
 
 FUSED = FusedTile()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -24,11 +23,11 @@ class _Build(NamedTuple):
 
 
 # A call takes the first that it fits. RWKV-7 has one mix and six.
-def _builds():
-    return {
-        "shift_forward": (_Build(1, 8, 4, 6), _Build(*eval(os.environ.get("SF", "6,8,4,3"))), _Build(8, 1, 4, 8)),
-        "shift_backward": (_Build(1, 8, 4, 4), _Build(*eval(os.environ.get("SK", "6,4,4,3"))), _Build(8, 1, 2, 6)),
-    }
+_BUILDS = {
+    "shift_forward": (_Build(1, 8, 4, 6), _Build(6, 8, 4, 3), _Build(8, 1, 4, 6)),
+    "shift_backward": (_Build(1, 8, 4, 4), _Build(6, 4, 4, 3), _Build(8, 1, 2, 6)),
+}
+_LONGEST_FORWARD_STRIP = 4  # short strips write memory nearly in order, which is fastest
 
 
 def _program(name: str, build: _Build, dtype: str) -> Program:
@@ -37,12 +36,12 @@ def _program(name: str, build: _Build, dtype: str) -> Program:
 
 
 def _choose(name: str, problem: Problem) -> Program:
-    build = next(b for b in _builds()[name] if problem.mixes <= b.most_mixes and problem.width % b.span == 0)
+    build = next(b for b in _BUILDS[name] if problem.mixes <= b.most_mixes and problem.width % b.span == 0)
     return _program(name, build, problem.dtype)
 
 
 def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
-    return *(_program(name, build, dtype) for name, builds in _builds().items() for build in builds), sum_program(dtype)
+    return *(_program(name, build, dtype) for name, builds in _BUILDS.items() for build in builds), sum_program(dtype)
 
 
 def _columns(problem: Problem, kernel: Program) -> int:
@@ -68,14 +67,14 @@ def _walk(problem: Problem, kernel: Program, strip_length: int, *places: Place) 
 @lru_cache(maxsize=1024)
 def forward(problem: Problem, device: Device, saves: bool) -> Plan:
     kernel = _choose("shift_forward", problem)
-    return Plan(_walk(problem, kernel, min(_one_wave(problem, device, kernel), int(os.environ.get("SL", 4)))))
+    return Plan(_walk(problem, kernel, min(_one_wave(problem, device, kernel), _LONGEST_FORWARD_STRIP)))
 
 
 @lru_cache(maxsize=1024)
 def backward(problem: Problem, device: Device, saves: bool) -> Plan:
     """Each strip leaves a share of the gradient of `mix`, so they are as few as will do."""
     kernel, width = _choose("shift_backward", problem), problem.mixes * problem.width
-    strip_length = min(_one_wave(problem, device, kernel), int(os.environ.get("SB", 10**9)))
+    strip_length = _one_wave(problem, device, kernel)
     strips = ceil_div(problem.batch * problem.length, strip_length)
     (shares,), size = lay_out("workspace", {"shares": strips * width * 4})
     total = add_up(shares, strips, ["dmix"], width, problem.dtype, problem.mix_dtype != problem.dtype)

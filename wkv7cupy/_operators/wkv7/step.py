@@ -18,10 +18,16 @@ class Stepper(NamedTuple):
 
     def program(self, build: Build, state_dtype: str, transposed: bool) -> Program:
         padded, lines, owned = layout(build.size)
-        shared = most_tokens(build.size) * (4 * padded * (8 + self.kept_rows) + 16 * (not self.kept_rows) + 8)
+        shared = most_tokens(build.size) * (4 * padded * (8 + self.kept_rows) + 16 * (not self.kept_rows) + 16 + 8)
         wanted = int(os.environ.get("RES", 8)) if padded <= 64 else 4 if padded == 128 else 2
         resident = max(count for count in range(1, wanted + 1) if shared <= shared_room(build.capability, count))
-        constants = {"PADDED": padded, "LINES": lines, "MEMBER_STRIDE": 1, "SPAN": padded // 32, "LANES": 32}
+        constants = {
+            "PADDED": padded,
+            "LINES": lines,
+            "MEMBER_STRIDE": int(os.environ.get("MS", 1)),
+            "SPAN": padded // 32,
+            "LANES": 32,
+        }
         constants |= {"POOL_TYPE": ELEMENT_TYPES.index(state_dtype), "TRANSPOSED": transposed}
         launch = WARPGROUP, shared, ceil_div(build.size, owned), resident
         return build.program(self.name, *launch, **constants, STEP_TOKENS=most_tokens(build.size))

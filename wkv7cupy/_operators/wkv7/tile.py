@@ -21,7 +21,6 @@ class Io(NamedTuple):
     slot_bytes: int = 0
     block_bytes: int = 0
     constants: Mapping[str, int] = {}
-    makes_w: bool = False
 
 
 _PLAIN = Io()
@@ -65,8 +64,7 @@ def sweep(
     keeps_solved = size > _LARGEST_WHOLE_HEAD and not summary and not serving
     values = tile_bytes(min(rows, size))
     slot = _key_tiles_bytes(size) + values + max(tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
-    keeps_w = serving and io.makes_w
-    slot += io.slot_bytes + keeps_w * _MATRICES_BYTES  # which otherwise lie over w
+    slot += io.slot_bytes
     resident = 2 if rows <= 64 and ring_bytes(slot, 4) + io.block_bytes <= shared_room(capability, 2) else 1
     room = fitting(slot, shared_room(capability, resident) - io.block_bytes, 8)
     # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
@@ -77,7 +75,6 @@ def sweep(
         "ADJOINT": adjoint,
         "SUMMARY": summary,
         "SERVING": serving,
-        "KEEPS_W": keeps_w,
         "KEEPS_SOLVED": keeps_solved,
         **io.constants,
     }
