@@ -1,5 +1,7 @@
 """Inputs, expected results and comparisons for the tests that go through PyTorch."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -73,3 +75,12 @@ def assert_close(got, want, bound):
 def assert_equal(got, want):
     for x, y in zip(got, want, strict=True):
         torch.testing.assert_close(x, y, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def filled_allocations():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)

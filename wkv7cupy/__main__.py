@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import info, reference, vjp, wkv7
+import wkv7cupy
+
+from . import TimeMixWeights, info, reference, vjp, wkv7
 from ._cuda import runtime
 from ._info import Info
 
@@ -70,20 +72,36 @@ def random_inputs(shape: Shape, dtype: str) -> list[np.ndarray]:
     return [*tokens, state, dy.astype(dtype), dstate]
 
 
-def errors(path: Path) -> list[float]:
-    """The relative error in norm of each of `RESULTS`, or a quarter of that at its worst element if that is more."""
+def wkv7_results(library: Any, x: list[Any], options: dict[str, Any]) -> list[Any]:
+    y, state, backward = library.vjp(*x[:7], **options)
+    return [y, state, *backward(*x[7:])]
 
-    def results(function: Callable[..., Any], arrays: list[Any], **options: Any) -> list[Any]:
-        y, state, backward = function(*arrays[:7], **options)
-        return [y, state, *backward(*arrays[7:])]
+
+def time_mix_results(library: Any, x: list[Any], options: dict[str, Any]) -> list[Any]:
+    r, w, k, v, a, _, state, dy, dstate = x
+    weights = TimeMixWeights(*(v[0, t] for t in range(8)))
+    options = {name: value for name, value in options.items() if name != "decay"}
+    out, state, backward = library.time_mix_vjp(r, w, k, v, dy, v, weights, state, v_first=k, v_gate=a, **options)
+    gradients = backward(dy, dstate)
+    return [out, state, *gradients[:6], *gradients.weights, *gradients[7:]]
+
+
+def token_shift_results(library: Any, x: list[Any], options: dict[str, Any]) -> list[Any]:
+    r, w, k, v = (tokens.reshape(*tokens.shape[:2], -1) for tokens in x[:4])
+    mixed, last, backward = library.token_shift_vjp(r, w[0, :2], k[:, 0])
+    return [*mixed, last, *backward([k, v], v[:, 0])]
+
+
+def errors(path: Path, results: Callable[..., list[Any]]) -> list[float]:
+    """The relative error in norm of each result, or a quarter of that at its worst element if that is more."""
 
     def error(got: Any, wanted: np.ndarray) -> float:
         miss = np.abs(path.fetch(got).astype(np.float64) - wanted)
         return float(np.maximum(np.linalg.norm(miss) / np.linalg.norm(wanted), miss.max() / np.abs(wanted).max() / 4))
 
     arrays = random_inputs(CHECKED_SHAPE, path.dtype)
-    got = results(vjp, [path.place(x) for x in arrays], **path.options)
-    return list(map(error, got, results(reference.vjp, arrays, decay="logit")))
+    got = results(wkv7cupy, [path.place(x) for x in arrays], path.options)
+    return list(map(error, got, results(reference, arrays, {"decay": "logit"})))
 
 
 def tokens_per_second(path: Path, shape: Shape) -> tuple[float, float]:
@@ -109,15 +127,25 @@ def print_row(label: tuple[str, str], cells: list[Any], width: int) -> None:
     print(f"{label[0]:<7}{label[1]:<9}" + "".join(f"{cell:>{width}}" for cell in cells), flush=True)
 
 
+def print_verdict(path: Path, found: list[float], bounds: list[float], shown: list[float]) -> bool:
+    within = all(error <= bound for error, bound in zip(found, bounds))  # which NaN is not
+    print_row(path, [*(f"{error:.1e}" for error in shown), "ok" if within else "FAILED"], 8)
+    return within
+
+
 def check(paths: list[Path]) -> bool:
     print(f"\nRelative error against the float64 reference at (B, T, H, N) = {CHECKED_SHAPE}")
     print_row(("", ""), [*RESULTS, "bound"], 8)
     passed = True
     for path in paths:
-        found = errors(path)
-        within = all(error <= path.bound for error in found)  # which NaN is not
-        print_row(path, [*(f"{error:.1e}" for error in (*found, path.bound)), "ok" if within else "FAILED"], 8)
-        passed &= within
+        found = errors(path, wkv7_results)
+        passed &= print_verdict(path, found, [path.bound] * len(found), [*found, path.bound])
+    print("\nThe worst among the results and gradients of time_mix and token_shift")
+    print_row(("", ""), ["mix", "bound", "shift", "bound"], 8)
+    for path in paths:
+        mix, shift = (float(np.max(errors(path, results))) for results in (time_mix_results, token_shift_results))
+        bounds = [5e-5, 2e-5] if path.dtype == "float32" else [1e-2, 2.5e-3]
+        passed &= print_verdict(path, [mix, shift], bounds, [mix, bounds[0], shift, bounds[1]])
     return passed
 
 

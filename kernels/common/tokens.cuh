@@ -39,7 +39,7 @@ struct Piece {
 
   DEVICE bool closes() const { return part == parts - 1; }
 
-  DEVICE bool runs(const Call& call) const { return slot >= 0 && (!call.slots || slot < call.pool_size); }
+  DEVICE bool runs(const Call& call) const { return u64(slot) < (call.slots ? call.pool_size : call.sequences); }
 
   DEVICE bool stepped(const Call& call) const { return is_stepped(call, length) && !split(); }
 
@@ -176,10 +176,11 @@ DEVICE Piece share_of_job(const Call& call, u32 work, int slices) {
   return piece;
 }
 
-// For a launch whose jobs are the sequences, whole and in order. It leaves the slot to be looked up.
+// For a launch whose jobs are the sequences, whole and in order.
 DEVICE Piece locate_sequence(const Call& call, u32 work, int slices) {
   Piece piece = share_of_job(call, work, slices);
   piece.sequence = piece.job;
+  piece.slot = slot_of(call, piece.sequence);
   Span span = sequence_span(call, piece.sequence);
   piece.part = 0;
   piece.parts = 1;

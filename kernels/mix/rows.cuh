@@ -61,12 +61,17 @@ struct Place {
       : at(tokens.at(row.token, first_channel())), inside(row.token < tokens.count), live(tokens.live(row.token)) {}
 
   // For token t of a piece. Nothing waits for the mask until `live` is used.
-  DEVICE Place(const Call& call, const Piece& piece, int t) : inside(t < piece.length), live(inside) {
+  DEVICE Place(const Call& call, const Piece& piece, int t) : inside(u32(t) < piece.length), live(inside) {
     at = (piece.token(call, t) * call.heads + piece.head) * N + first_channel();
     if (call.mask && inside) live = call.mask[piece.token(call, t)];
   }
 
   DEVICE Raw read(const Element* array) const { return live ? Raw::load(array + at) : Raw{}; }
+
+  // Otherwise `raw` keeps what it had.
+  DEVICE void read_if_inside(Raw& raw, const Element* array) const {
+    if (inside) raw = Raw::load(array + at);
+  }
 
   // A token that is not live leaves as zeros.
   DEVICE void write(Element* array, const Fragment& run) const {

@@ -20,16 +20,13 @@ struct Io {
     LoadedWeights weights;
   };
 
-  // In the first layer, v is mixed with itself.
   DEVICE Loaded load(const Token& token) const {
-    Loaded loaded = {token.load(call.r),
-                     token.load(call.w),
-                     token.load(call.k),
-                     token.load(call.v),
-                     token.load(call.rate),
-                     token.load(call.g),
-                     token.load(call.v_first ? call.v_first : call.v),
-                     token.load(call.v_first ? call.v_gate : call.v)};
+    Loaded loaded = {token.load(call.r), token.load(call.w),    token.load(call.k),
+                     token.load(call.v), token.load(call.rate), token.load(call.g)};
+    if (call.v_first) {
+      loaded.v_first = token.load(call.v_first);
+      loaded.v_gate = token.load(call.v_gate);
+    }
     loaded.weights.load(call, piece.head);
     return loaded;
   }
@@ -37,7 +34,8 @@ struct Io {
   DEVICE Operands make_operands(const Loaded& loaded, Kept& kept) const {
     Weights W = loaded.weights.widened(call);
     Channels r = widen(loaded.r), g = widen(loaded.g), log_d = log_decay(widen(loaded.w), W);
-    Channels v = mixed_value(widen(loaded.v), widen(loaded.v_first), widen(loaded.v_gate), W);
+    Channels v = widen(loaded.v);
+    if (call.v_first) v = mixed_value(v, widen(loaded.v_first), widen(loaded.v_gate), W);
     Keys keys(widen(loaded.k), widen(loaded.rate), W);
     kept.scale[lane_index()] = W.norm_weight * g;
     kept.shift[lane_index()] = (W.norm_bias + bonus_of(r, keys.k, W) * v) * g;

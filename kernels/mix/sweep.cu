@@ -1,19 +1,19 @@
 // The tile sweep (tile/sweep.cuh) with the whole time mix around it: nothing in between goes through global memory.
 //
-// The producers make WKV7's inputs in the slot. Each consumer then takes four of the chunk's tokens, and turns their y
-// into `out`. An ADJOINT is only ever a SUMMARY here, and makes dy from dout in place of the values.
+// The producers make WKV7's keys and decays. That is half the work, and the first four consumers do the rest. Each
+// takes four of a chunk's tokens: it mixes their values before the step, and turns their y into `out` after it. An
+// ADJOINT is only ever a SUMMARY here, and makes dy from dout in place of the values.
 #include "mix/formats.cuh"
 #include "mix/rows.cuh"
 #include "tile/sweep.cuh"
 
 struct Io {
   struct Slot : KeySlot {
-    Tile<N> values;
     TokenNumbers bonus;
   };
 
   struct Shared : SweepRing<Slot> {
-    Tile<N> y[2];  // for even and odd steps
+    Tile<N> values[2];  // for even and odd steps
     SharedWeights weights;
   };
 
@@ -27,70 +27,76 @@ struct Io {
 
   DEVICE static void blank(const MixCall& call, const Piece& piece) { piece.blank(call, call.out); }
 
-  // The values are made from three inputs. There are tiles for two, and the third waits in the cache, as does g.
-  DEVICE const Element* third_input() const { return ADJOINT ? call.g : call.v_gate; }
-
+  // The consumers ask for g only just before they need it, so it is brought to the cache.
   DEVICE void fetch(Slot& slot, const Tokens& tokens) const {
     fetch_keys<WITH_R>(call, tokens, slot.keys, slot.w);
-    slot.values.fetch(ADJOINT ? call.dout : call.v, tokens);
-    if (third_input()) slot.keys.a.fetch(ADJOINT ? call.y : call.v_first, tokens);
-    const Element* waiting = lane_index() < CHUNK ? third_input() : SUMMARY ? nullptr : call.g;
-    if (waiting && tokens.live(lane_index() % CHUNK)) prefetch(waiting + tokens.at(lane_index() % CHUNK, 0));
+    if (!SUMMARY && tokens.live(lane_index())) prefetch(call.g + tokens.at(lane_index(), 0));
   }
 
-  DEVICE void make_values(Slot& slot, const Tokens& tokens) const {
-    if (!third_input()) return slot.values.round_to_bf16();
-    Raw third[ROW_WARPS];
-    UNROLL
-    for (int i = 0; i < ROW_WARPS; i++) third[i] = Place(tokens, Row(i)).read(third_input());
-    Weights W = memory.weights.load(), unused = {};
-    UNROLL
-    for (int i = 0; i < ROW_WARPS; i++) {
-      Row row(i);
-      Channels first = row.get(slot.values);
-      if (ADJOINT) {
-        Normalized norm(row.get<bf16>(slot.keys.a), call.eps);
-        row.put<bf16>(slot.values, gradient_of_y(first * widen(third[i]), norm, W, unused));
-      } else {
-        row.put<bf16>(slot.values, mixed_value(first, row.get(slot.keys.a), widen(third[i]), W));
-      }
-    }
-  }
-
-  DEVICE void make_operands(Slot& slot, const Tokens& tokens) const {
-    make_values(slot, tokens);
+  DEVICE void make_operands(Slot& slot, const Tokens&) const {
     make_keys<!SUMMARY>(memory.weights, slot.keys, slot.w, slot.bonus);
   }
 
   DEVICE void drain(Slot&, const Tokens&) const {}
 
-  struct Results {
+  // While a consumer takes one chunk, the inputs of the next one's values are on their way.
+  struct Values {
     const Io& io;
     const MixCall& call;
+    int warp;
     Row row;
-    Place place;
-    Raw g;
+    Place coming, current;
+    Raw first = {}, second = {}, third = {}, g = {};  // v, v_first and v_gate; or dout, y and g
+    Channels value;
 
-    DEVICE Results(const Io& io, int warp) : io(io), call(io.call), row(warp % ROW_WARPS) {}
+    DEVICE Values(const Io& io, int warp) : io(io), call(io.call), warp(warp), row(warp) {
+      if (SUMMARY && warp >= ROW_WARPS) return;
+      ask(0);
+      make(0);
+      sync_group<ROW_WARPS>();
+    }
 
-    DEVICE Tile<N>& tile(Slot&, u32 step) const { return io.memory.y[step % 2]; }
+    DEVICE Tile<N>& tile(Slot&, u32 step) const { return io.memory.values[step % 2]; }
 
-    DEVICE void expect(u32 step) {
-      if (SUMMARY) return;
-      place = Place(call, io.piece, step * CHUNK + row.token);
-      g = place.inside ? Raw::load(call.g + place.at) : Raw{};
+    DEVICE void ask(int step) {
+      int chunk = ADJOINT ? ceil_div(io.piece.length, CHUNK) - 1 - step : step;
+      coming = Place(call, io.piece, chunk * CHUNK + row.token);
+      coming.read_if_inside(first, ADJOINT ? call.dout : call.v);
+      if (!ADJOINT && !call.v_first) return;
+      coming.read_if_inside(second, ADJOINT ? call.y : call.v_first);
+      coming.read_if_inside(third, ADJOINT ? call.g : call.v_gate);
+    }
+
+    DEVICE void make(int step) {
+      Weights W = io.memory.weights.load(), unused = {};
+      value = widen(first);
+      if (ADJOINT) {
+        Normalized norm(widen(Stored<bf16, SPAN>{second.words}), call.eps);
+        value = gradient_of_y(value * widen(third), norm, W, unused);
+      } else if (call.v_first) {
+        value = mixed_value(value, widen(second), widen(third), W);
+      }
+      current = coming;
+      row.run(io.memory.values[step % 2]) = select(current.live, as_run<bf16>(value), {});
+      ask(step + 1);
+    }
+
+    DEVICE void before_step() {
+      if (!SUMMARY) current.read_if_inside(g, call.g);
     }
 
     template <class Release>
-    DEVICE void take(Slot& slot, u32 step, Release release) const {
-      if (SUMMARY) return release();
-      float bonus = slot.bonus.of[row.token];
-      Channels v = row.get<bf16>(slot.values);
-      Weights W = io.memory.weights.load();
+    DEVICE void after_step(Slot& slot, u32 step, Release release) {
+      Channels bonus_term = SUMMARY ? Channels{} : slot.bonus.of[row.token] * value;
+      Place place = current;
       release();
+      if (SUMMARY && warp >= ROW_WARPS) return;
+      make(step + 1);
       sync_group<ROW_WARPS>();
+      if (SUMMARY) return;
       Fragment y = row.run(tile(slot, step));
-      place.write(call.out, ungated(Normalized(widen_as<bf16>(y), call.eps), bonus, v, W) * widen(g));
+      Normalized norm(widen_as<bf16>(y), call.eps);
+      place.write(call.out, ungated(norm, 1, bonus_term, io.memory.weights.load()) * widen(g));
       if (!SERVING && call.y) place.write(call.y, y);  // in bf16, whatever the element type
     }
   };

@@ -11,7 +11,6 @@
 #include "scan/lines.cuh"
 
 static_assert(THREADS == WARPGROUP && 32 * SPAN == PADDED, "a warp takes a whole token");
-static_assert(STEP_TOKENS <= 2 * GROUP_WARPS, "and at most two");
 
 #if POOL_TYPE == 0
 using Pooled = float;
@@ -20,6 +19,8 @@ using Pooled = bf16;
 #else
 using Pooled = f16;
 #endif
+
+constexpr bool IS_ALWAYS_POOLED = POOL_TYPE || TRANSPOSED;  // only plain float32 states come without a pool
 
 // A thread's keys come in runs of 16 bytes of the state, so in 16 bits its share is other keys than `place_of` says.
 constexpr int KEY_RUN = sizeof(Pooled) == 2 && SHARE >= 8 ? 8 : 4;
@@ -57,10 +58,10 @@ struct StoredLines {
 
   // A null state is zeros.
   DEVICE void load(const Pooled* state) {
-    if (moves_in_runs(state)) {
+    if ((IS_ALWAYS_POOLED || state) && moves_in_runs(state)) {
       UNROLL
       for (int run = 0; run < RUNS; run++)
-        runs[run] = state && inside(run, 0) ? Run::load(state + offset() + distance(run)) : Run{};
+        runs[run] = inside(run, 0) ? Run::load(state + offset() + distance(run)) : Run{};
       return;
     }
     UNROLL
@@ -179,7 +180,7 @@ struct Step {
   };
 
   const Call& call;
-  Piece& piece;
+  const Piece& piece;
   const Io& io;
   Shared& memory;
 
@@ -187,8 +188,7 @@ struct Step {
     return static_cast<Pooled*>(call.pool) + slot * call.pool_stride + i64(piece.head) * N * N;
   }
 
-  // Only plain float32 states come without a pool.
-  DEVICE static bool is_pooled(const Call& call) { return POOL_TYPE || TRANSPOSED || call.pool; }
+  DEVICE static bool is_pooled(const Call& call) { return IS_ALWAYS_POOLED || call.pool; }
 
   DEVICE const Pooled* start() const {
     return is_pooled(call) ? in_pool(piece.slot) : reinterpret_cast<const Pooled*>(piece.sequence_start(call, false));
@@ -209,9 +209,9 @@ struct Step {
     return {((piece.position + t) * call.heads + piece.head) * N + first, N == PADDED ? SPAN : N - first, true};
   }
 
-  DEVICE bool is_live(int t) const { return !call.mask || call.mask[piece.position + t]; }
-
-  DEVICE void deposit(int t, const typename Io::Loaded& loaded, bool live) const {
+  DEVICE void deposit(int t) const {
+    auto loaded = io.load(token(t));
+    bool live = !call.mask || call.mask[piece.position + t];
     i64 slot = end_slot(t);
     memory.tokens[t].deposit(io.make_operands(loaded, memory.kept[t]), live);
     if (lane_index() == 0) memory.ends[t] = slot;
@@ -236,21 +236,12 @@ struct Step {
     if (!is_pooled(call) && call.u) own.write(static_cast<float*>(call.u), own_channels(memory.tokens[t].u));
   }
 
-  // The first tokens are asked for even before the slot is known.
   DEVICE void run() const {
-    int warp = warp_index();
-    typename Io::Loaded loaded;
-    bool live;
-    if (warp < piece.length) {
-      loaded = io.load(token(warp));
-      live = is_live(warp);
-    }
-    piece.slot = slot_of(call, piece.sequence);
-    if (!piece.runs(call)) return io.blank();
     StoredLines stored = {piece.slice * OWNED + team_index() * LINES};
     stored.load(start());
-    if (warp < piece.length) deposit(warp, loaded, live);
-    if (int t = warp + GROUP_WARPS; t < piece.length) deposit(t, io.load(token(t)), is_live(t));
+    int warp = warp_index();
+    ROLLED
+    for (int t = warp; t < piece.length; t += GROUP_WARPS) deposit(t);
     sync_block();
 
     StateLines S = stored.widened();
@@ -272,6 +263,7 @@ DEVICE void step(const Arguments& call) {
   Piece piece = locate_sequence(call, block_index(), SLICES);
   if (!piece.stepped(call)) return;
   Io io = {call, piece};
+  if (!piece.runs(call)) return io.blank();
   using Shared = typename Step<Io>::Shared;
   static_assert(sizeof(Shared) == SHARED_BYTES, "Python disagrees about the size of shared memory");
   Step<Io>{call, piece, io, *static_cast<Shared*>(plain_shared_memory())}.run();

@@ -5,7 +5,6 @@
 // A block owns ROWS rows of the state, and a thread one column of those.
 #include "common/pool.cuh"
 
-constexpr int ROWS = 4;
 static_assert(THREADS >= N && N % ROWS == 0, "a thread for each column");
 
 struct Shared {

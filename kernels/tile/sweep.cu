@@ -28,21 +28,21 @@ struct Io {
     slot.values.fetch((ADJOINT ? call.dy : call.v) + first_row % N, tokens);
   }
 
-  // Once those have landed, leaves r, w, k, a and b as `Format` says, and the values in bf16.
+  // Once those have landed, leaves r, w, k, a and b as `Format` says.
   DEVICE void make_operands(Slot& slot, const Tokens&) const { slot.values.round_to_bf16(); }
 
-  // What a consumer does before and after each step.
-  struct Results {
-    DEVICE Results(const Io&, int) {}
+  // A consumer's view of the values.
+  struct Values {
+    DEVICE Values(const Io&, int) {}
 
-    // Where y or dv goes.
+    // Holds v or dy in bf16, and is left with y or dv.
     DEVICE static Tile<VALUES>& tile(Slot& slot, u32) { return slot.values; }
 
-    DEVICE static void expect(u32) {}
+    DEVICE static void before_step() {}
 
     // Calls `release` once it has done with the slot.
     template <class Release>
-    DEVICE static void take(Slot&, u32, Release release) {
+    DEVICE static void after_step(Slot&, u32, Release release) {
       release();
     }
   };

@@ -84,10 +84,10 @@ struct Sweep {
 
   // Calls before_update(V, U) while S is still the state before the chunk.
   template <class F>
-  DEVICE void take_through(StateRows& S, Slot& slot, Tile<VALUES>& results, int warp, bool strong,
+  DEVICE void take_through(StateRows& S, Slot& slot, Tile<VALUES>& values, int warp, bool strong,
                            F before_update) const {
-    int block = warp % results.BLOCKS;
-    Fragment input = SUMMARY && first_row + 16 * warp >= N ? Fragment{} : slot.values[block].transposed().load();
+    auto block = values[warp % values.BLOCKS].transposed();
+    Fragment input = SUMMARY && first_row + 16 * warp >= N ? Fragment{} : block.load();
     Step step = ADJOINT ? adjoint_step<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices, strong)
                         : read_state<!SUMMARY>(S, input, slot.keys, slot.after_w.matrices);
     if (!ADJOINT) {
@@ -96,20 +96,20 @@ struct Sweep {
     }
     if (SUMMARY) return;
     sync_warp();
-    results[block].transposed().store(pack<Format::Result>(step.output));
+    block.store(pack<Format::Result>(step.output));
 #if KEEPS_SOLVED
     slot.after_w.solved[warp].transposed().store(step.solved);
 #endif
   }
 
   // `saved` has a bit for each token after which the state is saved. After the last, it is the carried state itself.
-  DEVICE void take_and_save(StateRows& S, Slot& slot, Tile<VALUES>& results, int warp, int step, u32 saved) const {
+  DEVICE void take_and_save(StateRows& S, Slot& slot, Tile<VALUES>& values, int warp, int step, u32 saved) const {
     Tokens tokens = tokens_of(step);
     int top = first_row + 16 * warp, first = step * CHUNK, last = tokens.count - 1;
     i64 slots = lane_index() <= last ? save_slot(call, piece.token(call, first + lane_index())) : -1;
     auto place = [&](int t) { return PooledState(call, piece, shuffle(slots, t)); };
     u32 seed = seed_at(call, piece, first + 31 - leading_zeros(saved));
-    take_through(S, slot, results, warp, slot.keys.is_strong(), [&](const Fragment& V, const Fragment& U) {
+    take_through(S, slot, values, warp, slot.keys.is_strong(), [&](const Fragment& V, const Fragment& U) {
       ChunkSaver saver = {call, tokens, slot.keys, slot.w, U, V};
       ROLLED
       for (int t = 0; t < last; t++) {
@@ -121,7 +121,7 @@ struct Sweep {
 
   DEVICE void consume(int warp) const {
     int top = first_row + 16 * warp;
-    typename Io::Results results(io, warp);
+    typename Io::Values values(io, warp);
     StateRows S;
     if (SUMMARY) {
       S.fill([&](int row, int column) { return float(top + row - N == column); });
@@ -134,19 +134,19 @@ struct Sweep {
     for (u32 step = 0; step < chunks; step++) {
       keep_checkpoint(S, step * CHUNK, top);
       u32 saved = saves.in_chunk(step);
-      results.expect(step);
+      values.before_step();
       ring.filled.await(step);
       Slot& slot = ring[step];
       auto go_on = [](const Fragment&, const Fragment&) {};
       // With no branch inside a step, its loads overlap its products.
       if (saved) {
-        take_and_save(S, slot, results.tile(slot, step), warp, step, saved);
+        take_and_save(S, slot, values.tile(slot, step), warp, step, saved);
       } else if (slot.keys.is_strong()) {
-        take_through(S, slot, results.tile(slot, step), warp, true, go_on);
+        take_through(S, slot, values.tile(slot, step), warp, true, go_on);
       } else {
-        take_through(S, slot, results.tile(slot, step), warp, false, go_on);
+        take_through(S, slot, values.tile(slot, step), warp, false, go_on);
       }
-      results.take(slot, step, [&] { ring.used.post(step); });
+      values.after_step(slot, step, [&] { ring.used.post(step); });
     }
     if (SUMMARY) return S.store(piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
     S.store(piece.end(call, ADJOINT), top);

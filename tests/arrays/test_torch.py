@@ -17,6 +17,7 @@ from torch_cases import (
     cotangents,
     differentiate,
     expected,
+    filled_allocations,
     leaves,
     make_inputs,
     make_tokens,
@@ -131,15 +132,6 @@ def test_opcheck(device, name):
     with filled_allocations():
         outcomes = torch.library.opcheck(getattr(torch.ops.wkv7cupy, name.split()[0]), arguments[name])
     assert set(outcomes.values()) == {"SUCCESS"}
-
-
-@contextlib.contextmanager
-def filled_allocations():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @on_each_device

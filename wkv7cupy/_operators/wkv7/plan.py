@@ -26,8 +26,11 @@ _RELAY = Build(1, "float32", 0).program("schedule_relay", 256)
 
 
 def _chain(size: int, adjoint: bool) -> Program:
+    import os
+
+    _CHAIN_ROWS = int(os.environ.get("CR", 4))
     launch = max(size, 32), size * _CHAIN_ROWS * 4, size // _CHAIN_ROWS
-    return Build(size, "float32", 0).program("schedule_chain", *launch, ADJOINT=adjoint)
+    return Build(size, "float32", 0).program("schedule_chain", *launch, ADJOINT=adjoint, ROWS=_CHAIN_ROWS)
 
 
 def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:

@@ -24,7 +24,7 @@ class Stepper(NamedTuple):
         constants = {
             "PADDED": padded,
             "LINES": lines,
-            "MEMBER_STRIDE": int(os.environ.get("MS", 1)),
+            "MEMBER_STRIDE": int(os.environ.get("MS", 4 if transposed else 2)),
             "SPAN": padded // 32,
             "LANES": 32,
         }
