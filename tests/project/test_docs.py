@@ -15,6 +15,8 @@ import textwrap
 import pytest
 from calls import ROOT
 
+import wkv7cupy
+
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(?: *<!-- (?P<mark>[^\n]*) -->\n+)? *```(?:python|py)\n(?P<code>.*?)^ *```$", re.M | re.S)
 GPU_MARK = "needs a GPU"
@@ -55,6 +57,12 @@ def test_the_links_of_a_page_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.S)
     targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_interface_page_has_every_public_name():
+    text = (ROOT / "docs/interface.md").read_text(encoding="utf-8")
+    names = [*wkv7cupy.__all__, *(f"reference.{name}" for name in wkv7cupy.reference.__all__)]
+    assert [name for name in names if f"`{name}`" not in text] == []
 
 
 def test_marks_choose_the_blocks():
