@@ -31,7 +31,17 @@ import wkv7cupy
 
 
 def needing_torch(name: str) -> Callable[[Bench], Iterable[Row]]:
-    return lambda bench: pkgutil.resolve_name(f"benchmarking.{name}")(bench)
+    def section(bench: Bench) -> Iterable[Row]:
+        import torch
+
+        try:
+            yield from pkgutil.resolve_name(f"benchmarking.{name}")(bench)
+        except torch.OutOfMemoryError as fault:
+            raise MemoryError(str(fault)) from None
+        finally:
+            torch.cuda.empty_cache()
+
+    return section
 
 
 SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
@@ -121,7 +131,7 @@ def measure(args: argparse.Namespace) -> dict:
             start = time.perf_counter()
             try:
                 results["sections"][name] = report.table(name, SECTIONS[name](bench))
-            except (ModuleNotFoundError, cp.cuda.memory.OutOfMemoryError) as fault:
+            except (ModuleNotFoundError, MemoryError) as fault:
                 print(f"\nSkipped {name}: {fault}")
             except WrongResult as fault:
                 print(f"\nWRONG: {fault}")

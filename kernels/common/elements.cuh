@@ -91,6 +91,25 @@ struct Stored {
     }
   }
 
+  // For what is not wanted again soon.
+  DEVICE static Stored stream_in(const T* first) {
+    if constexpr (BYTES != 8 && BYTES != 16) {
+      return load(first);
+    } else {
+      Stored run;
+      load_streaming(run.words.x, first);
+      return run;
+    }
+  }
+
+  DEVICE void stream_out(T* first) const {
+    if constexpr (BYTES != 8 && BYTES != 16) {
+      store(first);
+    } else {
+      store_streaming(first, words.x);
+    }
+  }
+
   DEVICE T element(int i) const {
     if constexpr (sizeof(T) == 4) {
       return as_float(words.x[i]);

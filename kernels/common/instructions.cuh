@@ -65,6 +65,26 @@ DEVICE void store_four(float* to, const float* x) {
                : "memory");
 }
 
+// The caches evict these first.
+DEVICE void load_streaming(u32 (&x)[2], const void* from) {
+  asm volatile("ld.global.cs.v2.u32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "l"(from));
+}
+
+DEVICE void load_streaming(u32 (&x)[4], const void* from) {
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "l"(from));
+}
+
+DEVICE void store_streaming(void* to, const u32 (&x)[2]) {
+  asm volatile("st.global.cs.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(x[0]), "r"(x[1]) : "memory");
+}
+
+DEVICE void store_streaming(void* to, const u32 (&x)[4]) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Numbers. A pair of 16-bit numbers has its first in the low half.

@@ -49,11 +49,15 @@ DEVICE i64 shuffle(i64 x, int lane) {
   return word(u64(x) >> 32) << 32 | word(x);
 }
 
-// The noise for a thread's numbers, from a seed and one of them.
+// The noise for a thread's numbers, from a digest of them. The whole warp must ask, and each lane's digest stirs all
+// the others' noise. Under repeated inputs, a lane whose numbers once stayed the same would otherwise stay so for ever.
 struct Noise {
   u32 bits;
 
-  DEVICE Noise(u32 seed, float x) : bits(scramble(seed + as_bits(x) + thread_index()) | 1) {}
+  DEVICE explicit Noise(u32 digest) {
+    u32 own = scramble(digest + thread_index());
+    bits = (own + vote(own & 1) * GOLDEN) | 1;
+  }
 
   DEVICE u32 next() { return bits *= GOLDEN; }
 };

@@ -176,11 +176,10 @@ DEVICE Piece share_of_job(const Call& call, u32 work, int slices) {
   return piece;
 }
 
-// For a launch whose jobs are the sequences, whole and in order.
+// For a launch whose jobs are the sequences, whole and in order. The slot is left for the kernel to look up.
 DEVICE Piece locate_sequence(const Call& call, u32 work, int slices) {
   Piece piece = share_of_job(call, work, slices);
   piece.sequence = piece.job;
-  piece.slot = slot_of(call, piece.sequence);
   Span span = sequence_span(call, piece.sequence);
   piece.part = 0;
   piece.parts = 1;

@@ -68,11 +68,6 @@ struct Place {
 
   DEVICE Raw read(const Element* array) const { return live ? Raw::load(array + at) : Raw{}; }
 
-  // Otherwise `raw` keeps what it had.
-  DEVICE void read_if_inside(Raw& raw, const Element* array) const {
-    if (inside) raw = Raw::load(array + at);
-  }
-
   // A token that is not live leaves as zeros.
   DEVICE void write(Element* array, const Fragment& run) const {
     Fragment out = select(live, run, {});

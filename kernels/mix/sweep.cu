@@ -13,7 +13,8 @@ struct Io {
   };
 
   struct Shared : SweepRing<Slot> {
-    Tile<N> values[2];  // for even and odd steps
+    Tile<N> values[2];     // for even and odd steps
+    Tile<N> inputs[3], g;  // v, v_first and v_gate; or dout, y and g
     SharedWeights weights;
   };
 
@@ -27,11 +28,7 @@ struct Io {
 
   DEVICE static void blank(const MixCall& call, const Piece& piece) { piece.blank(call, call.out); }
 
-  // The consumers ask for g only just before they need it, so it is brought to the cache.
-  DEVICE void fetch(Slot& slot, const Tokens& tokens) const {
-    fetch_keys<WITH_R>(call, tokens, slot.keys, slot.w);
-    if (!SUMMARY && tokens.live(lane_index())) prefetch(call.g + tokens.at(lane_index(), 0));
-  }
+  DEVICE void fetch(Slot& slot, const Tokens& tokens) const { fetch_keys<WITH_R>(call, tokens, slot.keys, slot.w); }
 
   DEVICE void make_operands(Slot& slot, const Tokens&) const {
     make_keys<!SUMMARY>(memory.weights, slot.keys, slot.w, slot.bonus);
@@ -39,50 +36,58 @@ struct Io {
 
   DEVICE void drain(Slot&, const Tokens&) const {}
 
-  // While a consumer takes one chunk, the inputs of the next one's values are on their way.
+  // While a consumer takes one chunk, its g and the next one's inputs are on their way. They come through shared
+  // memory, since a wait for any load into registers would be a wait for the latest.
   struct Values {
-    const Io& io;
     const MixCall& call;
+    const Piece& piece;
+    Shared& memory;
     int warp;
     Row row;
     Place coming, current;
-    Raw first = {}, second = {}, third = {}, g = {};  // v, v_first and v_gate; or dout, y and g
     Channels value;
 
-    DEVICE Values(const Io& io, int warp) : io(io), call(io.call), warp(warp), row(warp) {
+    DEVICE Values(const Io& io, int warp) : call(io.call), piece(io.piece), memory(io.memory), warp(warp), row(warp) {
       if (SUMMARY && warp >= ROW_WARPS) return;
       ask(0);
       make(0);
       sync_group<ROW_WARPS>();
     }
 
-    DEVICE Tile<N>& tile(Slot&, u32 step) const { return io.memory.values[step % 2]; }
+    DEVICE Tile<N>& tile(Slot&, u32 step) const { return memory.values[step % 2]; }
+
+    DEVICE void fetch(Tile<N>& to, const Element* array, const Place& place) const {
+      copy_async(&row.run(to), array + place.at, place.inside);
+    }
 
     DEVICE void ask(int step) {
-      int chunk = ADJOINT ? ceil_div(io.piece.length, CHUNK) - 1 - step : step;
-      coming = Place(call, io.piece, chunk * CHUNK + row.token);
-      coming.read_if_inside(first, ADJOINT ? call.dout : call.v);
-      if (!ADJOINT && !call.v_first) return;
-      coming.read_if_inside(second, ADJOINT ? call.y : call.v_first);
-      coming.read_if_inside(third, ADJOINT ? call.g : call.v_gate);
+      int chunk = ADJOINT ? ceil_div(piece.length, CHUNK) - 1 - step : step;
+      coming = Place(call, piece, chunk * CHUNK + row.token);
+      fetch(memory.inputs[0], ADJOINT ? call.dout : call.v, coming);
+      if (ADJOINT || call.v_first) {
+        fetch(memory.inputs[1], ADJOINT ? call.y : call.v_first, coming);
+        fetch(memory.inputs[2], ADJOINT ? call.g : call.v_gate, coming);
+      }
+      commit_copies();
     }
 
-    DEVICE void make(int step) {
-      Weights W = io.memory.weights.load(), unused = {};
-      value = widen(first);
+    // Returns g for the step before.
+    DEVICE Fragment make(int step) {
+      Weights W = memory.weights.load(), unused = {};
+      await_copies<0>();
+      Fragment g = row.run(memory.g);
+      value = row.get(memory.inputs[0]);
       if (ADJOINT) {
-        Normalized norm(widen(Stored<bf16, SPAN>{second.words}), call.eps);
-        value = gradient_of_y(value * widen(third), norm, W, unused);
+        Normalized norm(row.get<bf16>(memory.inputs[1]), call.eps);
+        value = gradient_of_y(value * row.get(memory.inputs[2]), norm, W, unused);
       } else if (call.v_first) {
-        value = mixed_value(value, widen(second), widen(third), W);
+        value = mixed_value(value, row.get(memory.inputs[1]), row.get(memory.inputs[2]), W);
       }
       current = coming;
-      row.run(io.memory.values[step % 2]) = select(current.live, as_run<bf16>(value), {});
+      row.run(memory.values[step % 2]) = select(current.live, as_run<bf16>(value), {});
+      if (!SUMMARY) fetch(memory.g, call.g, current);
       ask(step + 1);
-    }
-
-    DEVICE void before_step() {
-      if (!SUMMARY) current.read_if_inside(g, call.g);
+      return g;
     }
 
     template <class Release>
@@ -91,12 +96,12 @@ struct Io {
       Place place = current;
       release();
       if (SUMMARY && warp >= ROW_WARPS) return;
-      make(step + 1);
+      Fragment g = make(step + 1);
       sync_group<ROW_WARPS>();
       if (SUMMARY) return;
       Fragment y = row.run(tile(slot, step));
       Normalized norm(widen_as<bf16>(y), call.eps);
-      place.write(call.out, ungated(norm, 1, bonus_term, io.memory.weights.load()) * widen(g));
+      place.write(call.out, ungated(norm, 1, bonus_term, memory.weights.load()) * widen_as<Element>(g));
       if (!SERVING && call.y) place.write(call.y, y);  // in bf16, whatever the element type
     }
   };

@@ -1,8 +1,9 @@
 // The forward scan for sequences of up to STEP_TOKENS tokens, as in decoding and in checking drafts.
 //
-// Its time goes on moving the state, so it asks for that before anything else. While that is on its way, each warp
-// makes one token's operands in shared memory. Then all four take their lines through the tokens (scan/lines.cuh), and
-// each writes one token's result. How operands are made and results leave is up to the kernel's `Io`.
+// Its time goes on waiting for memory, so it asks for the tokens, the slot and the state before it uses any. While the
+// state is on its way, each warp makes one token's operands in shared memory. Then all four take their lines through
+// the tokens (scan/lines.cuh), and each writes one token's result. How operands are made and results leave is up to the
+// kernel's `Io`.
 //
 // It is built for one type and layout of state. In float32 it gives the bits of scan/sweep.cu.
 #pragma once
@@ -11,6 +12,7 @@
 #include "scan/lines.cuh"
 
 static_assert(THREADS == WARPGROUP && 32 * SPAN == PADDED, "a warp takes a whole token");
+static_assert(STEP_TOKENS <= 2 * GROUP_WARPS, "and two at most");
 
 #if POOL_TYPE == 0
 using Pooled = float;
@@ -61,7 +63,7 @@ struct StoredLines {
     if ((IS_ALWAYS_POOLED || state) && moves_in_runs(state)) {
       UNROLL
       for (int run = 0; run < RUNS; run++)
-        runs[run] = inside(run, 0) ? Run::load(state + offset() + distance(run)) : Run{};
+        runs[run] = inside(run, 0) ? Run::stream_in(state + offset() + distance(run)) : Run{};
       return;
     }
     UNROLL
@@ -107,11 +109,12 @@ struct StoredLines {
     float sum = 0;
     UNROLL
     for (int l = 0; l < LINES; l++) sum += y.x[l];
-    u32 noise = is_finite(sum) ? Noise(as_bits(sum), S.line[0].x[0]).bits : 0;
+    u32 noise = Noise(as_bits(sum) + as_bits(S.line[0].x[0])).bits;
+    if (!is_finite(sum)) noise = 0;
     if (moves_in_runs(state)) {
       UNROLL
       for (int run = 0; run < RUNS; run++) {
-        if (inside(run, 0)) rounded(S, run, noise).store(state + offset() + distance(run));
+        if (inside(run, 0)) rounded(S, run, noise).stream_out(state + offset() + distance(run));
       }
       return;
     }
@@ -180,7 +183,7 @@ struct Step {
   };
 
   const Call& call;
-  const Piece& piece;
+  Piece& piece;
   const Io& io;
   Shared& memory;
 
@@ -209,8 +212,7 @@ struct Step {
     return {((piece.position + t) * call.heads + piece.head) * N + first, N == PADDED ? SPAN : N - first, true};
   }
 
-  DEVICE void deposit(int t) const {
-    auto loaded = io.load(token(t));
+  DEVICE void deposit(int t, const typename Io::Loaded& loaded) const {
     bool live = !call.mask || call.mask[piece.position + t];
     i64 slot = end_slot(t);
     memory.tokens[t].deposit(io.make_operands(loaded, memory.kept[t]), live);
@@ -237,11 +239,15 @@ struct Step {
   }
 
   DEVICE void run() const {
+    int warp = warp_index();
+    typename Io::Loaded loaded;
+    if (warp < piece.length) loaded = io.load(token(warp));
+    piece.slot = slot_of(call, piece.sequence);
+    if (!piece.runs(call)) return io.blank();
     StoredLines stored = {piece.slice * OWNED + team_index() * LINES};
     stored.load(start());
-    int warp = warp_index();
-    ROLLED
-    for (int t = warp; t < piece.length; t += GROUP_WARPS) deposit(t);
+    if (warp < piece.length) deposit(warp, loaded);
+    if (int t = warp + GROUP_WARPS; t < piece.length) deposit(t, io.load(token(t)));
     sync_block();
 
     StateLines S = stored.widened();
@@ -263,7 +269,6 @@ DEVICE void step(const Arguments& call) {
   Piece piece = locate_sequence(call, block_index(), SLICES);
   if (!piece.stepped(call)) return;
   Io io = {call, piece};
-  if (!piece.runs(call)) return io.blank();
   using Shared = typename Step<Io>::Shared;
   static_assert(sizeof(Shared) == SHARED_BYTES, "Python disagrees about the size of shared memory");
   Step<Io>{call, piece, io, *static_cast<Shared*>(plain_shared_memory())}.run();

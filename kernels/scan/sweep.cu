@@ -147,7 +147,9 @@ struct Sweep {
   // As the state after token t.
   DEVICE void store(StateLines& S, const PooledState& to, int top, int t) const {
     if (to.plain()) return S.store_rows(to.plain(), top);
-    Noise noise(seed_at(call, piece, t), S.line[0].x[0]);
+    u32 digest = seed_at(call, piece, t);
+    S.each([&](float& s, int, int) { digest += as_bits(s); });
+    Noise noise(digest);
     S.each([&](float& s, int l, int i) {
       if (S.inside(top + l, i)) to.store(top + l, place_of(i), s, noise);
     });

@@ -1,7 +1,7 @@
 // The token shift's gradients. A live token keeps part of dmixed, and passes the rest to the one before it:
 //
-//   passed_t = Σ_m dmixed[m]_t mix[m]      kept_t = Σ_m dmixed[m]_t - passed_t      dx_previous = kept_previous +
-//   passed_t dmix[m] = Σ_t dmixed[m]_t (previous - x_t)
+//   passed_t = Σ_m dmixed[m]_t mix[m]      kept_t = Σ_m dmixed[m]_t - passed_t
+//   dx_previous = kept_previous + passed_t      dmix[m] = Σ_t dmixed[m]_t (previous - x_t)
 //
 // So whoever takes a token writes the gradient of the one before it, or of `last`. An ending passes on dfinal.
 #include "shift/walk.cuh"

@@ -47,7 +47,7 @@ struct ChunkSaver {
 
   // Rolled, to keep all this out of the way of the sweep's own code.
   DEVICE void save(const StateRows& S, int t, const PooledState& to, int top, u32 seed) const {
-    Noise noise(seed, S.block[0].x[0]);
+    Noise noise(seed + S.digest());
     ROLLED
     for (int block = 0; block < S.BLOCKS; block++) {
       Accumulator before = S.select(block);

@@ -67,6 +67,13 @@ struct StateRows {
     return chosen;
   }
 
+  DEVICE u32 digest() const {
+    u32 sum = 0;
+    UNROLL
+    for (int i = 0; i < 8 * BLOCKS; i++) sum += as_bits(block[i / 8].x[i % 8]);
+    return sum;
+  }
+
   DEVICE void load(const PooledState& from, int top) {
     if (from.plain()) return load(from.plain(), top);
     fill([&](int row, int column) { return from.load(top + row, column); });
@@ -74,7 +81,7 @@ struct StateRows {
 
   DEVICE void store(const PooledState& to, int top, u32 seed) {
     if (to.plain()) return store(to.plain(), top);
-    Noise noise(seed, block[0].x[0]);
+    Noise noise(seed + digest());
     ROLLED
     for (int j = 0; j < BLOCKS; j++) store_block(select(j), to, top, j, noise);
   }

@@ -38,8 +38,6 @@ struct Io {
     // Holds v or dy in bf16, and is left with y or dv.
     DEVICE static Tile<VALUES>& tile(Slot& slot, u32) { return slot.values; }
 
-    DEVICE static void before_step() {}
-
     // Calls `release` once it has done with the slot.
     template <class Release>
     DEVICE static void after_step(Slot&, u32, Release release) {

@@ -8,7 +8,7 @@
 // Chunks pass through a ring of SLOTS in shared memory, between two kinds of warp:
 //
 //   producers   each fetches a chunk, prepares it, and writes its results out once it has been used
-//   consumers    each takes its own 16 rows of the state through every chunk
+//   consumers   each takes its own 16 rows of the state through every chunk
 //
 // How a chunk's operands are made and its results leave is up to the kernel's `Io`. tile/sweep.cu has the plain one.
 #pragma once
@@ -134,7 +134,6 @@ struct Sweep {
     for (u32 step = 0; step < chunks; step++) {
       keep_checkpoint(S, step * CHUNK, top);
       u32 saved = saves.in_chunk(step);
-      values.before_step();
       ring.filled.await(step);
       Slot& slot = ring[step];
       auto go_on = [](const Fragment&, const Fragment&) {};

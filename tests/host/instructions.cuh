@@ -61,6 +61,21 @@ inline void store_four(float* to, const float* x) {
   *reinterpret_cast<Four*>(to) = {{x[0], x[1], x[2], x[3]}};
 }
 
+template <int COUNT>
+struct alignas(4 * COUNT) Words {
+  u32 x[COUNT];
+};
+
+template <int COUNT>
+void load_streaming(u32 (&x)[COUNT], const void* from) {
+  reinterpret_cast<Words<COUNT>&>(x) = *static_cast<const Words<COUNT>*>(from);
+}
+
+template <int COUNT>
+void store_streaming(void* to, const u32 (&x)[COUNT]) {
+  *static_cast<Words<COUNT>*>(to) = reinterpret_cast<const Words<COUNT>&>(x);
+}
+
 inline void prefetch(const void* address) { *static_cast<const volatile char*>(address); }
 
 // Numbers.

@@ -1,7 +1,7 @@
 """Seeded random calls at full size on the GPU, against the scan in float32, in memory that is dirty and guarded.
 
-pytest tests/test_random.py --random-cases 3000
-pytest tests/test_random.py --random-cases 1 --random-seed 1234     # the case that a failure names
+pytest tests/kernels/test_random.py --random-cases 3000
+pytest tests/kernels/test_random.py --random-cases 1 --random-seed 1234     # the case that a failure names
 """
 
 import numpy as np

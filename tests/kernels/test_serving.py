@@ -125,6 +125,14 @@ def test_segments_beside_single_tokens_and_a_relay(place, call):
 
 
 @pytest.mark.parametrize("call", ["wkv7", "mix"])
+def test_many_prompts_among_single_tokens(place, call):
+    offsets = np.cumsum([0, 30, 1, 33, 40, 0, 35, 2, 37, 41, 39, 20, 25])
+    x = inputs(call, AUTO, (1, offsets[-1] + 20, 2), "float16", offsets=offsets, slots=[*range(7), -1, *range(8, 12)])
+    check(machine := machine_at(place, AUTO, 1), AUTO, x)
+    assert place == "cpu" or names(machine)[1] == "schedule_order"
+
+
+@pytest.mark.parametrize("call", ["wkv7", "mix"])
 def test_on_the_scan_resuming_gives_the_same_bits_and_rejected_drafts_leave_no_trace(place, call):
     if place == "cpu":
         pytest.skip("the CPU path carries float64 within a call")
@@ -158,12 +166,15 @@ def fading(length, log_d, start, seed):
 
 
 @pytest.mark.parametrize("length", [1, 9], ids=["step", "sweep"])
-@pytest.mark.parametrize(("pool", "scale"), [("float16", 1), ("float16", 1e-6), ("bfloat16", 1)])
-def test_a_state_fades_by_less_than_a_step_whatever_its_slot(place, pool, scale, length):
+@pytest.mark.parametrize(
+    ("pool", "scale", "different_tokens"),
+    [("float16", 1, 100), ("float16", 1e-6, 100), ("bfloat16", 1, 100), ("float16", 1, 1), ("bfloat16", 1, 1)],
+)
+def test_a_state_fades_by_less_than_a_step_whatever_its_slot(place, pool, scale, length, different_tokens):
     """At a scale of 1e-6, float16 is subnormal."""
     one = (scale * np.random.default_rng(0).standard_normal((1, 1, 64, 64))).astype(cases.DTYPES[pool])
     state, machine = one.repeat(2, 0), machine_at(place, SCAN)
-    for seed in range(100):
+    for seed in np.arange(100) % different_tokens:
         _, state = pools.run(machine, fading(length, -2e-4 / length, state, seed), lambda pool: pool)
     start, end = one[0].astype(np.float64), state[0].astype(np.float64)
     assert abs((end * start).sum() / (start * start).sum() - np.exp(-0.02)) < 2e-3

@@ -1,4 +1,4 @@
-"""Importing wkv7cupy, in new interpreters. tests/test_devices.py has what it compiles, and where."""
+"""Importing wkv7cupy, in new interpreters. tests/arrays/test_devices.py has what it compiles, and where."""
 
 import pytest
 from calls import ROOT, output_of, start_python

@@ -10,8 +10,8 @@ from ..wkv7.step import Stepper
 _SIZE = 64
 _WEIGHTS_BYTES, _BONUS_BYTES, _TILE_BYTES = 8 * _SIZE * 4, 128, tile.tile_bytes(_SIZE)
 _BACKWARD = tile.Io("mix", _BONUS_BYTES, _WEIGHTS_BYTES, {"SPAN": 8, "LANES": 8})
-# The sweep's block has two tiles of values, and its slots none.
-_SWEEP = _BACKWARD._replace(slot_bytes=_BONUS_BYTES - _TILE_BYTES, block_bytes=_WEIGHTS_BYTES + 2 * _TILE_BYTES)
+# The sweep's block has six tiles for the values, and its slots none.
+_SWEEP = _BACKWARD._replace(slot_bytes=_BONUS_BYTES - _TILE_BYTES, block_bytes=_WEIGHTS_BYTES + 6 * _TILE_BYTES)
 
 
 class FusedTile(tile.Tile):

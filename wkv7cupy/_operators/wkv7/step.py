@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 from ..._core.plan import ceil_div
@@ -19,12 +18,12 @@ class Stepper(NamedTuple):
     def program(self, build: Build, state_dtype: str, transposed: bool) -> Program:
         padded, lines, owned = layout(build.size)
         shared = most_tokens(build.size) * (4 * padded * (8 + self.kept_rows) + 16 * (not self.kept_rows) + 16 + 8)
-        wanted = int(os.environ.get("RES", 8)) if padded <= 64 else 4 if padded == 128 else 2
+        wanted = 8 if padded <= 64 else 4 if padded == 128 else 2
         resident = max(count for count in range(1, wanted + 1) if shared <= shared_room(build.capability, count))
         constants = {
             "PADDED": padded,
             "LINES": lines,
-            "MEMBER_STRIDE": int(os.environ.get("MS", 4 if transposed else 2)),
+            "MEMBER_STRIDE": 4 if transposed else 2,
             "SPAN": padded // 32,
             "LANES": 32,
         }
