@@ -9,7 +9,7 @@ names its decay form. With `train`, `backward(dy)` returns the six gradients. It
 allocates from CuPy's pool, and raises NotImplementedError for a shape or dtype that it does not take.
 
 A peer whose attribute `f.operator` is "time_mix", "token_shift", "advance" or "time_mix_advance" instead has the
-signature of that call, on PyTorch tensors.
+signature of that call, on PyTorch tensors. It must launch on PyTorch's current stream, or its kernels escape the clock.
 """
 
 from __future__ import annotations

@@ -65,9 +65,16 @@ DEVICE void store_four(float* to, const float* x) {
                : "memory");
 }
 
-// The caches evict these first.
+// The caches evict these first. Several warps share a line of the narrower kind, so the first to ask fetches all of it.
 DEVICE void load_streaming(u32 (&x)[2], const void* from) {
-  asm volatile("ld.global.cs.v2.u32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "l"(from));
+  asm volatile(
+#if CAPABILITY >= 75
+      "ld.global.cs.L2::128B.v2.u32 {%0, %1}, [%2];"
+#else
+      "ld.global.cs.v2.u32 {%0, %1}, [%2];"
+#endif
+      : "=r"(x[0]), "=r"(x[1])
+      : "l"(from));
 }
 
 DEVICE void load_streaming(u32 (&x)[4], const void* from) {

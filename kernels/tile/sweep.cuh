@@ -51,21 +51,21 @@ struct Sweep {
 
   DEVICE Tokens tokens_of(int step) const { return piece.chunk<CHUNK>(call, ADJOINT ? chunks - 1 - step : step); }
 
-  // With two slots, a producer fetches into one while it prepares the other.
+  // With two slots, a producer fetches into one while it prepares the other. It has no register for `chunks`.
   DEVICE void produce(int warp) const {
     constexpr int AHEAD = SLOTS / PRODUCERS - 1;
     ROLLED
-    for (int step = warp; step < chunks + SLOTS; step += PRODUCERS) {
+    for (int step = warp; (step - SLOTS) * CHUNK < piece.length; step += PRODUCERS) {
       Slot& emptied = ring[step];
       if (step >= SLOTS) {
         ring.used.await(step - SLOTS);
         if (!SUMMARY) io.drain(emptied, tokens_of(step - SLOTS));
       }
-      if (step < chunks) io.fetch(emptied, tokens_of(step));
+      if (step * CHUNK < piece.length) io.fetch(emptied, tokens_of(step));
       commit_copies();
 
       int due = step - AHEAD * PRODUCERS;
-      if (due < 0 || due >= chunks) continue;
+      if (u32(due * CHUNK) >= piece.length) continue;  // before the first chunk, or after the last
       Slot& slot = ring[due];
       await_copies<AHEAD>();
       Tokens tokens = tokens_of(due);

@@ -4,13 +4,13 @@ struct Reach {
   u64 first, end;
 };
 
-enum Array { TOKENS, SCHEDULE, SEGMENTS, CHECKPOINTS, RELAYED, ARRIVALS, FINAL, SUMMARY, ARRAYS };
+enum Array { TOKENS, SCHEDULE, SEGMENTS, CHECKPOINTS, RELAYED, ARRIVALS, FINAL, SUMMARY, SHARES, ARRAYS };
 
 struct Survey {
   Call call;
-  Reach* reach;  // [ARRAYS], in bytes from the array's start
+  Reach* reach;  // [ARRAYS], in bytes from the array's start; SHARES counts whole shares
   int* visits;   // [B T], how many pieces of head 0 take each token
-  int blocks, slices, adjoint, checkpoint_bytes;
+  int blocks, slices, adjoint, checkpoint_bytes, steps;
 };
 
 template <class T>
@@ -25,6 +25,7 @@ void bounds(const Survey survey) {
   for (u32 work = 0; work < survey.blocks; work++) {
     Piece piece = locate(call, work, survey.slices, survey.adjoint);
     if (call.schedule) note(reach[SCHEDULE], call.schedule, call.schedule + piece.job, 1);
+    if (piece.stepped(call) != survey.steps) continue;
     if (piece.head == 0 && piece.slice == 0) {
       for (int t = 0; t < piece.length; t++) survey.visits[piece.token(call, t)]++;
     }
@@ -33,6 +34,7 @@ void bounds(const Survey survey) {
       note(reach[TOKENS], call.r, call.r + (piece.token(call, piece.length - 1) * call.heads + piece.head) * N, N);
     }
     if (!piece.runs(call)) continue;
+    note(reach[SHARES], nullptr, static_cast<u8*>(nullptr) + piece.fixed_number(call), 1);
     if (call.final) note(reach[FINAL], call.final, piece.sequence_end(call, false), N * N);
     if (call.summary) note(reach[SUMMARY], call.summary, piece.sequence_summary(call), 2 * N * N);
     if (call.relayed) {

@@ -1,4 +1,4 @@
-"""What tests/kernels/test_random.py draws and compares. PyTorch makes the inputs and the errors, so all stays on the GPU."""
+"""What test_random.py draws and compares. PyTorch makes the inputs and the errors, so all stays on the GPU."""
 
 import contextlib
 import math

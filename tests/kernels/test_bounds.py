@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 
 from wkv7cupy._cuda.device import Device
 from wkv7cupy._cuda.program import source
+from wkv7cupy._operators import time_mix
 from wkv7cupy._operators.wkv7 import ADVANCE, BACKWARD, FORWARD, SUMMARIZE, SUMMARIZE_ADJOINT
+from wkv7cupy._operators.wkv7 import plan as wkv7
 from wkv7cupy._operators.wkv7.problem import Problem
 
-ARRAYS = ("r", "schedule", "segments", "checkpoints", "relayed", "arrivals", "final", "summary")
+ARRAYS = ("r", "schedule", "segments", "checkpoints", "relayed", "arrivals", "final", "summary", "shares")
 IMAGINARY = 1 << 60
 
 
@@ -54,13 +56,26 @@ def survey(machine, launch, problem, arrays):
     visits = memory.copy("visits", np.zeros(problem.batch * problem.length, np.int32))
     name = launch.program.name
     slices = launch.program.slices * (2 if name == "schedule_chain" and "summary" in arrays else 1)
-    adjoint, width = constants.get("ADJOINT", name != "scan_step"), 2 if name.startswith("tile") else 4
-    settings = launch.blocks, slices, adjoint, 0 if name == "schedule_chain" else width
-    parameters = launch._replace(places=()).parameters(arrays)
-    parameters += struct.pack("2P4i", reach.ctypes.data, visits.ctypes.data, *settings)
+    adjoint, width = constants.get("ADJOINT", not name.endswith("step")), 4 if name.startswith("scan") else 2
+    settings = launch.blocks, slices, adjoint, 0 if name == "schedule_chain" else width, name.endswith("step")
+    parameters = launch._replace(program=launch.program._replace(name="schedule_order"), places=()).parameters(arrays)
+    parameters += struct.pack("2P5i0P", reach.ctypes.data, visits.ctypes.data, *settings)
     defines = {"HEAD_SIZE": problem.size, "ELEMENT": 1, "THREADS": 256, "SHARED_BYTES": 1024}
     machine.launch(Bounds(tuple(defines.items())), 1, parameters)
     return dict(zip(ARRAYS, reach.tolist())), visits
+
+
+def plans(problem, device):
+    """WKV7's operations, and where it is fused the time mix's."""
+    for operation in [FORWARD, ADVANCE, BACKWARD] + ([] if problem.packed else [SUMMARIZE, SUMMARIZE_ADJOINT]):
+        yield operation.name, operation.plan(problem, device, True).launches
+    if problem.size != 64 or wkv7.choose_family(problem, device, 0).name != "tile":
+        return
+    fields = {"weight_dtype": problem.dtype, "residual": True, "eps": 1e-3} | problem._asdict()
+    mix = time_mix.problem.Problem(**{name: fields[name] for name in time_mix.problem.Problem._fields})
+    for operation in time_mix.FORWARD, time_mix.ADVANCE, time_mix.BACKWARD:
+        launches = [each for each in operation.plan(mix, device, True).launches if "common" not in each.program.name]
+        yield operation.name, launches
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=250)
@@ -69,11 +84,11 @@ def survey(machine, launch, problem, arrays):
 def test_every_block_stays_inside_its_arrays_and_each_token_is_taken_once(call, device):
     (problem, offsets), machine = call, Emulator(Device(90, 1))
     state_bytes = 4 * problem.sequences * problem.heads * problem.size**2
-    for operation in [FORWARD, ADVANCE, BACKWARD] + ([] if offsets else [SUMMARIZE, SUMMARIZE_ADJOINT]):
+    for operation, launches in plans(problem, device):
         sizes = {"r": 2 * problem.batch * problem.length * problem.heads * problem.size}
-        sizes |= {"summary": 2 * state_bytes} if operation.name.startswith("summarize") else {"final": state_bytes}
+        sizes |= {"summary": 2 * state_bytes} if operation.startswith("summarize") else {"final": state_bytes}
         real = {"offsets": machine.memory.copy("offsets", np.int64(offsets)).ctypes.data} if offsets else {}
-        launches = operation.plan(problem, device, True).launches
+        visits = {}
         for launch in launches:
             room = sizes | {place.field: place.size for place in launch.places}
             if "schedule" in room and "schedule" not in real:
@@ -83,8 +98,10 @@ def test_every_block_stays_inside_its_arrays_and_each_token_is_taken_once(call, 
             if launch.program.name == "schedule_order":
                 machine.launch(launch.program, launch.blocks, launch._replace(places=()).parameters(arrays))
             elif launch.program.name != "schedule_relay":
-                reach, visits = survey(machine, launch, problem, arrays)
+                reach, visits[launch.program.name.endswith("step")] = survey(machine, launch, problem, arrays)
+                a_share = 4 * len(time_mix.problem.WEIGHTS) * problem.heads * problem.size
+                room["shares"] = room["shares"] // a_share if "shares" in room else 2**63
                 assert [name for name, (_, end) in reach.items() if end > room.get(name, 0)] == []
                 assert all(first < 2**63 or not end for first, end in reach.values())
         if not offsets or (offsets == sorted(offsets) and offsets[0] == 0):
-            assert (visits == 1).all()
+            assert (sum(visits.values()) == 1).all()  # by the step kernel, or by the last of the others

@@ -18,7 +18,7 @@ _THREADS = 128
 class _Build(NamedTuple):
     most_mixes: int
     span: int  # channels for a thread; the width must be a multiple
-    group: int  # tokens whose loads are under way at once
+    group: int  # 16-bit tokens whose loads are under way at once
     resident_blocks: int
 
 
@@ -31,7 +31,8 @@ _LONGEST_FORWARD_STRIP = 4  # short strips write memory nearly in order, which i
 
 
 def _program(name: str, build: _Build, dtype: str) -> Program:
-    constants = {"MOST_MIXES": build.most_mixes, "SPAN": build.span, "GROUP": build.group}
+    group = build.group // 2 if dtype == "float32" else build.group
+    constants = {"MOST_MIXES": build.most_mixes, "SPAN": build.span, "GROUP": group}
     return program(name, _THREADS, 0, 1, build.resident_blocks, ELEMENT=ELEMENT_TYPES.index(dtype), **constants)
 
 
