@@ -27,7 +27,8 @@ def precompile(head_size: int, dtype: Any) -> None:
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     if name not in ELEMENT_TYPES:
         raise ValueError(f"dtype is {dtype!r}, but must be 'float32', 'bfloat16' or 'float16'")
-    _load(int(head_size), [name], runtime.current_device())
+    device = runtime.current_device()
+    _load(programs(int(head_size), name, launch.properties(device).capability), device)
 
 
 def precompile_at_import() -> None:
@@ -37,8 +38,7 @@ def precompile_at_import() -> None:
     try:
         rank = os.environ.get("LOCAL_RANK", "")
         device = int(rank) if rank.isdecimal() and int(rank) < runtime.device_count() else runtime.current_device()
-        tiles = launch.properties(device).capability >= TILE.oldest_gpu
-        _load(64, ["bfloat16", "float32"] if tiles else ["float32"], device)
+        _load(usual_programs(launch.properties(device).capability), device)
     except Exception as error:  # Import never raises. `info` reports this, and a GPU call meets it again.
         failure_at_import = str(error)
 
@@ -47,9 +47,14 @@ def programs(size: int, dtype: str, capability: int) -> list[Program]:
     return [program for folder in _operators.ALL for program in folder.programs(size, dtype, capability)]
 
 
-def _load(size: int, dtypes: list[str], device: int) -> None:
-    capability = launch.properties(device).capability
-    launch.load(
-        [copy.PROGRAM], device
-    )  # alone, so that the threads after it share CuPy's one-off set-up, not repeat it
-    launch.load([program for dtype in dtypes for program in programs(size, dtype, capability)], device)
+def usual_programs(capability: int) -> list[Program]:
+    """Those worth every import's wait. The step kernels for other pools than the plain float32 one are too many."""
+    fastest = programs(64, "bfloat16" if capability >= TILE.oldest_gpu else "float32", capability)
+    every = dict.fromkeys([*fastest, *_operators.wkv7.programs(64, "float32", capability)])
+    return [each for each in every if not any(dict(each.defines).get(key) for key in ("POOL_TYPE", "TRANSPOSED"))]
+
+
+def _load(wanted: list[Program], device: int) -> None:
+    # Alone, so that the threads after it share CuPy's one-off set-up, not repeat it.
+    launch.load([copy.PROGRAM], device)
+    launch.load(wanted, device)

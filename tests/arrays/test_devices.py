@@ -11,6 +11,7 @@ from host import cases
 
 import wkv7cupy
 from wkv7cupy._cuda import launch as _launch
+from wkv7cupy._operators import wkv7
 from wkv7cupy._precompile import precompile_at_import, programs
 
 
@@ -35,12 +36,14 @@ def placed_on(fake, device, x):
         return thread.submit(place).result()
 
 
-@pytest.mark.parametrize(("capability", "dtypes"), [(75, ["float32"]), (80, ["float32", "bfloat16"])])
-def test_import_precompiles_head_size_64(fake, capability, dtypes):
+@pytest.mark.parametrize(("capability", "dtype"), [(75, "float32"), (80, "bfloat16")])
+def test_import_precompiles_head_size_64_on_plain_states(fake, capability, dtype):
     fake.machine.capability = capability
     precompile_at_import()
-    wanted = {program for dtype in dtypes for program in programs(64, dtype, capability)}
-    assert sorted(fake.machine.compiled) == sorted([("common_copy", 0), *((program.name, 0) for program in wanted)])
+    wanted = {*programs(64, dtype, capability), *wkv7.programs(64, "float32", capability)}
+    other_pools = {("POOL_TYPE", 1), ("POOL_TYPE", 2), ("TRANSPOSED", 1)}
+    names = ["common_copy", *(program.name for program in wanted if other_pools.isdisjoint(program.defines))]
+    assert sorted(fake.machine.compiled) == sorted((name, 0) for name in names)
 
 
 @pytest.mark.parametrize(("rank", "device"), [("2", 2), ("4", 1), ("-1", 1), ("", 1), ("two", 1)])

@@ -39,8 +39,11 @@ class Draw:
         self.rng, self.generator = rng, torch.Generator("cuda").manual_seed(int(rng.integers(2**62)))
         self.size, self.dtype = self.pick(*BUILDS)
         self.heads = max(self.pick(1, 2, 3, 12, 12, 16, 16, 32, 40, 64) * 64 // max(self.size, 64), 1)
-        packed, room = self.chance(0.5), MOST_ELEMENTS // (self.heads * self.size)
+        packed = self.chance(0.5)
         length = self.pick(1, self.between(2, 9), self.between(9, 999), self.between(999, 40_000), 2048, 4096, 8192)
+        if length < 9:  # or a whole tensor can be a multiple of one dot product, such as k·r, which may cancel
+            self.heads = max(self.heads, 3)
+        room = MOST_ELEMENTS // (self.heads * self.size)
         self.length, most_states = min(length, room), min(2 * room // self.size, 300)
         self.batch = 1 if packed else min(self.between(1, 300), room // self.length, most_states)
         self.offsets = None

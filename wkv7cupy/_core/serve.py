@@ -24,7 +24,7 @@ def serve(problem: Problem, x: Buffers, tokens: np.ndarray, run: Callable[..., t
     is_last = owners != np.append(owners[1:], -1)
     targets = np.where(own_slot >= 0, x["save_to"].ravel(), -1) if "save_to" in x else np.where(is_last, own_slot, -1)
     # Each round takes every sequence up to its next token that saves, or else to its end.
-    saves_before = np.cumsum(targets >= 0) - (targets >= 0)
+    saves_before: np.ndarray = np.cumsum(targets >= 0) - (targets >= 0)
     rounds = saves_before - saves_before[np.searchsorted(owners, owners)]
     outputs: Any = 0
     for turn in range(rounds.max(initial=0) + 1):

@@ -15,8 +15,9 @@ from .reference import time_mix_vjp
 
 
 def _from_state(problem: Problem, x: Buffers) -> Any:
-    tokens, weights = (x[name] for name in ("r", "w", "k", "v", "rate", "g")), TimeMixWeights(*map(x.get, WEIGHTS))
-    return partial(time_mix_vjp, *tokens, weights, v_first=x.get("v_first"), v_gate=x.get("v_gate"), eps=problem.eps)
+    inputs: list[Any] = [x[name] for name in ("r", "w", "k", "v", "rate", "g")]
+    inputs.append(TimeMixWeights(*map(x.get, WEIGHTS)))
+    return partial(time_mix_vjp, *inputs, v_first=x.get("v_first"), v_gate=x.get("v_gate"), eps=problem.eps)
 
 
 def forward(problem: Problem, x: Buffers) -> dict[str, Any]:
