@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch_cases import (
@@ -167,6 +166,8 @@ def with_ddp(layer, group):
 
 
 def with_fsdp(layer, group):
+    from torch.distributed.fsdp import fully_shard  # not before PyTorch 2.6
+
     return fully_shard(layer, mesh=DeviceMesh.from_group(group or dist.group.WORLD, "cpu"), reshard_after_forward=True)
 
 

@@ -47,13 +47,13 @@ def shift_inputs(shape, dtype, *, mixes=6, wide=False, last=True, masked=False, 
 
 
 def call_mix(function, x, **options):
-    options = {name: x.get(name) for name in (*RESIDUAL, "mask")} | {"cu_seqlens": x.get("offsets")} | options
+    options = {**{name: x.get(name) for name in (*RESIDUAL, "mask")}, "cu_seqlens": x.get("offsets"), **options}
     return function(*(x[name] for name in TOKENS), TimeMixWeights(*map(x.get, WEIGHTS)), x.get("state"), **options)
 
 
 def call_shift(function, x, **options):
     return function(
-        x["x"], x["mix"], x.get("last"), **{"mask": x.get("mask"), "cu_seqlens": x.get("offsets")} | options
+        x["x"], x["mix"], x.get("last"), **{"mask": x.get("mask"), "cu_seqlens": x.get("offsets"), **options}
     )
 
 
@@ -62,7 +62,7 @@ def outputs(x, library=wkv7cupy, **options):
     if "mix" not in x:
         return dict(zip(("out", "final"), call_mix(library.time_mix, x, **options)))
     mixed, final = call_shift(library.token_shift, x, **options)
-    return {f"mixed{m}": each for m, each in enumerate(mixed)} | {"final": final}
+    return {**{f"mixed{m}": each for m, each in enumerate(mixed)}, "final": final}
 
 
 def train(x, library=wkv7cupy, **options):

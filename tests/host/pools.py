@@ -14,13 +14,13 @@ STORING = {"float32": 0, "float16": 5e-4, "bfloat16": 4e-3}  # what rounding a s
 
 def call(x, view, **options):
     """`view(x["pool"])` is the pool. Which operator it is follows from the names in `x`."""
-    pool, options = view(x["pool"]), options | {"slots": x.get("slots"), "save_to": x.get("save_to")}
+    pool, options = view(x["pool"]), {**options, "slots": x.get("slots"), "save_to": x.get("save_to")}
     if "mix" in x:
-        mixed = layer.call_shift(wkv7cupy.token_shift_advance, x | {"last": pool}, **options)
+        mixed = layer.call_shift(wkv7cupy.token_shift_advance, {**x, "last": pool}, **options)
         return {f"mixed{m}": each for m, each in enumerate(mixed)}
     if "rate" in x:
-        return {"out": layer.call_mix(wkv7cupy.time_mix_advance, x | {"state": pool}, **options)}
-    return {"y": operations.call(wkv7cupy.advance, x | {"state": pool}, decay="log", **options)}
+        return {"out": layer.call_mix(wkv7cupy.time_mix_advance, {**x, "state": pool}, **options)}
+    return {"y": operations.call(wkv7cupy.advance, {**x, "state": pool}, decay="log", **options)}
 
 
 def _reference(x, states, mask):

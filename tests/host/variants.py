@@ -10,6 +10,8 @@ from . import cases, operations
 from .emulator import Emulator
 
 TILE_CAPABILITY = 80
+# Tokens times heads. With fewer, a whole tensor rests on a few dot products of bf16 operands, and those may cancel.
+FEWEST_FOR_TILES = 16
 PLACES = ["host", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from host.variants import FEWEST_FOR_TILES
 
 import wkv7cupy
 from wkv7cupy._arrays.torch.tensors import Tensors
@@ -39,11 +40,8 @@ class Draw:
         self.rng, self.generator = rng, torch.Generator("cuda").manual_seed(int(rng.integers(2**62)))
         self.size, self.dtype = self.pick(*BUILDS)
         self.heads = max(self.pick(1, 2, 3, 12, 12, 16, 16, 32, 40, 64) * 64 // max(self.size, 64), 1)
-        packed = self.chance(0.5)
+        packed, room = self.chance(0.5), MOST_ELEMENTS // (self.heads * self.size)
         length = self.pick(1, self.between(2, 9), self.between(9, 999), self.between(999, 40_000), 2048, 4096, 8192)
-        if length < 9:  # or a whole tensor can be a multiple of one dot product, such as k·r, which may cancel
-            self.heads = max(self.heads, 3)
-        room = MOST_ELEMENTS // (self.heads * self.size)
         self.length, most_states = min(length, room), min(2 * room // self.size, 300)
         self.batch = 1 if packed else min(self.between(1, 300), room // self.length, most_states)
         self.offsets = None
@@ -58,12 +56,18 @@ class Draw:
         self.mask = self.uniform(self.batch, self.length) > 0.3 if self.chance(0.3) else None
         tiles = self.dtype != torch.float32 and self.size != 48 and "tile" in wkv7cupy.info().kernels
         self.kernel = self.pick("auto", "auto", "auto", "tile" if tiles else "auto", "scan")
+        if self.heads * self.live_tokens() < FEWEST_FOR_TILES:
+            self.kernel = "scan"
         self.tiled = tiles and self.kernel != "scan"
         self.notes = {}
 
     def __str__(self):
         offsets = self.offsets and self.offsets[:8]
         return f"{self.shape} {self.dtype} {self.kernel} offsets {offsets} mask {self.mask is not None} {self.notes}"
+
+    def live_tokens(self):
+        end = self.offsets[-1] if self.offsets else self.length
+        return self.batch * end if self.mask is None else int(self.mask[:, :end].sum())
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]

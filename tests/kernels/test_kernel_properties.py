@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from host import cases, operations
-from host.variants import PLACES, SCANS, SMALL_TILE, TILES
+from host.variants import FEWEST_FOR_TILES, PLACES, SCANS, SMALL_TILE, TILES
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -37,7 +37,9 @@ def calls(draw, variant, longest):
         seed=draw(st.integers(0, 99)),
     )
     # From zeros, one token's y is v times the one number k·r, whose relative error no kernel can bound either.
-    assume("state" in x or not 0 < np.isfinite(x["r"][..., 0].astype(np.float32)).sum() < 3)
+    live = np.isfinite(x["r"][..., 0].astype(np.float32)).sum()
+    assume("state" in x or not 0 < live < 3)
+    assume(variant.kernel != "tile" or not 0 < live < FEWEST_FOR_TILES)
     return x, decay
 
 

@@ -29,7 +29,8 @@ def vjp(operator: Operator, arrays: Sequence[Any], *options: Any) -> tuple[dict[
 
 def kind_of(name: str, x: Any) -> FrontEnd:
     """Return the front end for `x`. Whoever holds a library's array has imported that library, so we need not."""
-    if hasattr(type(x), "__torch_dispatch__"):  # torch.compile traces this, and cannot safely trace `sys.modules`
+    # torch.compile traces this. It cannot safely trace `sys.modules`, and in 2.5 sees no methods on a computed tensor.
+    if hasattr(x, "is_mkldnn"):
         import wkv7cupy._arrays.torch as torch_arrays
 
         return torch_arrays.KIND
