@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.fsdp import fully_shard  # its only home in PyTorch 2.5
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -86,7 +87,7 @@ def pieces_match_one_call(
     share = torch.arange(size, device=device) % len(lengths) == rank  # each rank's loss reads its own part of the state
     got = torch.autograd.grad(outputs, mine, (dy[:, piece], dfinal * share))
     first_final = outputs[1].detach().clone()
-    dist.broadcast(first_final, group=group, group_src=0)
+    dist.broadcast(first_final, dist.get_global_rank(group or dist.group.WORLD, 0), group)
     if state:
         dist.all_reduce(got[6], group=group)
 
@@ -166,8 +167,6 @@ def with_ddp(layer, group):
 
 
 def with_fsdp(layer, group):
-    from torch.distributed.fsdp import fully_shard  # not before PyTorch 2.6
-
     return fully_shard(layer, mesh=DeviceMesh.from_group(group or dist.group.WORLD, "cpu"), reshard_after_forward=True)
 
 
