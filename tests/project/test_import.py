@@ -20,7 +20,7 @@ def last_line(code, **variables):
 
 
 def test_the_public_names():
-    public = {name for name in vars(wkv7cupy) if not name.startswith("_")} - {"compat", "distributed"}
+    public = {name for name in vars(wkv7cupy) if not name.startswith("_")} - {"compat", "distributed", "nn"}
     assert public == set(wkv7cupy.__all__)
     assert public == {
         *("wkv7", "vjp", "advance", "states", "info", "precompile", "reference"),
@@ -30,7 +30,7 @@ def test_the_public_names():
 
 
 def test_it_imports_no_framework_and_nothing_that_is_on_request():
-    unwanted = "{'torch', 'jax', 'wkv7cupy.compat', 'wkv7cupy.distributed'}"
+    unwanted = "{'torch', 'jax', 'wkv7cupy.compat', 'wkv7cupy.distributed', 'wkv7cupy.nn'}"
     assert last_line(f"import sys, wkv7cupy; {CPU_CALL}; print({unwanted} & set(sys.modules))") == "set()"
 
 

@@ -3,12 +3,15 @@
 from ._fla import chunk_rwkv7, fused_mul_recurrent_rwkv7
 from ._rwkv_block import register_ops
 from ._rwkv_lm import RWKV7_CLAMPW_CUDA, RWKV7_OP, RUN_CUDA_RWKV7g
+from ._rwkv_lm_layers import RWKV_CMix_x070, RWKV_Tmix_x070
 from ._wind import attn_chunked_cuda
 
 __all__ = [
     "RWKV7_CLAMPW_CUDA",
     "RWKV7_OP",
     "RUN_CUDA_RWKV7g",
+    "RWKV_CMix_x070",
+    "RWKV_Tmix_x070",
     "attn_chunked_cuda",
     "chunk_rwkv7",
     "fused_mul_recurrent_rwkv7",

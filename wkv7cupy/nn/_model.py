@@ -1,0 +1,214 @@
+"""The whole language model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .. import token_shift
+from .._arrays.torch.tensors import is_unobserved
+from .._core.checks import INTEGER_TYPES
+from .._core.values import host_integers
+from . import _checkpoint, _generate
+from ._layers import Block, Ranks, working_dtype
+from ._state import InPlace, State, check_pool, check_state
+
+
+class RWKV7(nn.Module):
+    """A new model starts from the RWKV-7 paper's initial values. `ranks` and `hidden` are those of its layers."""
+
+    recompute = False  # whether training keeps only each block's inputs, and runs it again in the backward pass
+
+    def __init__(
+        self,
+        vocab_size: int,
+        width: int,
+        layers: int,
+        head_size: int = 64,
+        *,
+        ranks: Ranks | None = None,
+        hidden: int | None = None,
+    ):
+        super().__init__()
+        if min(vocab_size, layers) < 1:
+            raise ValueError(f"vocab_size is {vocab_size} and layers is {layers}, but both must be at least 1")
+        self.vocab_size, self.width, self.layers, self.head_size = vocab_size, width, layers, head_size
+        blocks = [Block(width, layer, layers, head_size, ranks, hidden) for layer in range(layers)]
+        self.emb = nn.Embedding(vocab_size, width)
+        self.blocks = nn.ModuleList(blocks)
+        self.ln_out = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocab_size, bias=False)
+
+        nn.init.uniform_(self.emb.weight, -1e-4, 1e-4)
+        nn.init.orthogonal_(self.head.weight, 0.5 * max(vocab_size / width, 1) ** 0.5)
+        for layer, block in enumerate(blocks):
+            nn.init.constant_(block.att.ln_x.weight, ((layer + 1) / layers) ** 0.7)
+            nn.init.orthogonal_(block.att.key.weight, 0.1)
+            for linear in block.att.receptance, block.att.value, block.ffn.key:
+                nn.init.orthogonal_(linear.weight)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: Any = "cpu", dtype: torch.dtype | None = None) -> RWKV7:
+        """Open a `.pth` or safetensors file, or a Hugging Face folder. Its tensors give every size.
+
+        With no `dtype`, the model has that of the file's embeddings. No code in a file is run.
+        """
+        return _checkpoint.load(cls, path, device, dtype)
+
+    def forward(
+        self,
+        tokens: Any,
+        state: State | None = None,
+        *,
+        mask: Tensor | None = None,
+        cu_seqlens: Any = None,
+        return_state: bool = True,
+    ) -> tuple[Tensor, State | None]:
+        """Return the `[B, T, vocab]` logits of `[B, T]` tokens, and each sequence's final state.
+
+        Args:
+            state: one for each sequence, or one for all. None is zeros. It is left as it is, and has a gradient.
+            mask, cu_seqlens, return_state: as for `wkv7`. A masked token's logits mean nothing.
+        """
+        x, states = self._embed(tokens), [None] * self.layers
+        if state is not None:
+            states = self._split(state, len(x) if cu_seqlens is None else len(cu_seqlens) - 1)
+        x, states = self._through_blocks(x, states, return_state, mask=mask, cu_seqlens=cu_seqlens)
+        return self.head(x), State(*[torch.stack(parts) for parts in zip(*states)]) if return_state else None
+
+    def new_pool(self, slots: int, dtype: torch.dtype = torch.float32) -> State:
+        """Return so many states of zeros. `dtype` is that of `wkv`. The last tokens have the layers' own."""
+        if dtype not in (torch.float32, torch.float16, torch.bfloat16, self.ln_out.weight.dtype):
+            raise TypeError(f"dtype is {dtype!r}, but must be torch.float32, torch.float16 or torch.bfloat16")
+        like, size = self.ln_out.weight, self.head_size
+        zeros = partial(torch.zeros, self.layers, slots, device=like.device)
+        lasts = [zeros(self.width, dtype=working_dtype(like)) for _ in range(2)]
+        return State(zeros(self.width // size, size, size, dtype=dtype), *lasts)
+
+    @torch.no_grad()
+    def advance(
+        self,
+        tokens: Any,
+        pool: State,
+        *,
+        slots: Any = None,
+        save_to: Any = None,
+        mask: Tensor | None = None,
+        cu_seqlens: Any = None,
+        every_token: bool = False,
+    ) -> Tensor:
+        """Read `[B, T]` tokens, update the pool in place, and return the logits after each sequence's last token.
+
+        They are `[sequences, vocab]`, or with `every_token` `[B, T, vocab]`. The other arguments are those of
+        `wkv7cupy.advance`.
+        """
+        check_pool(pool, self.new_pool(0))
+        x, pools = self._embed(tokens), [[InPlace(part[layer]) for part in pool] for layer in range(self.layers)]
+        x, _ = self._through_blocks(x, pools, False, mask=mask, cu_seqlens=cu_seqlens, slots=slots, save_to=save_to)
+        if every_token:
+            return self.head(x)
+        if mask is None and cu_seqlens is None and x.shape[1]:
+            return self.head(x[:, -1])
+        _, last = token_shift(x, torch.zeros(1, self.width, device=x.device), mask=mask, cu_seqlens=cu_seqlens)
+        return self.head(last)
+
+    def stream(
+        self,
+        prompts: Iterable[Sequence[int]],
+        max_new_tokens: int,
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        stop: Iterable[int] = (),
+        seed: int | None = None,
+        state: State | None = None,
+        pool_dtype: torch.dtype = torch.float32,
+    ) -> Iterator[tuple[int, int]]:
+        """Continue lists of token ids. Yield the number of a prompt and its next token, as each is drawn.
+
+        Args:
+            temperature: 0 takes the likeliest token.
+            top_p: draw from the likeliest tokens that together have this probability.
+            stop: tokens that end a reply, and are left out of it.
+            seed: None draws from PyTorch's own generator.
+            state: what comes before the prompts: one for each, or one for all.
+        """
+        sampler = _generate.Sampler(temperature, top_p, seed, self.ln_out.weight.device)
+        rows = [self._ids(f"prompts[{number}]", prompt).cpu() for number, prompt in enumerate(prompts)]
+        pool = self.new_pool(len(rows), pool_dtype)
+        if state is not None:
+            self._check_start(state, len(rows))
+            for part, start in zip(pool, state):
+                part.copy_(start.detach())
+        stops = set(self._ids("stop", list(stop) if isinstance(stop, Iterable) else stop).tolist())
+        return _generate.stream(partial(self.advance, pool=pool), rows, max_new_tokens, sampler, stops)
+
+    def generate(
+        self,
+        prompts: Iterable[Sequence[int]],
+        max_new_tokens: int,
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        stop: Iterable[int] = (),
+        seed: int | None = None,
+        **options: Any,
+    ) -> list[list[int]]:
+        """Return the tokens that `stream` yields, as a list for each prompt."""
+        prompts = list(prompts)
+        replies: list[list[int]] = [[] for _ in prompts]
+        for number, token in self.stream(
+            prompts, max_new_tokens, temperature=temperature, top_p=top_p, stop=stop, seed=seed, **options
+        ):
+            replies[number].append(token)
+        return replies
+
+    def _through_blocks(self, x: Tensor, states: list, return_state: bool, **sequences: Any) -> tuple[Tensor, Any]:
+        v_first, finals, recompute = None, [], self.recompute and torch.is_grad_enabled()
+        for layer, (block, state) in enumerate(zip(self.blocks, states)):
+            run: Any = partial(checkpoint, block, use_reentrant=False) if recompute else block
+            x, v_first, final = run(x, v_first, state, return_state=return_state, **sequences)
+            finals.append(final)
+            if layer == 0:  # It has validated those on the host. The other layers need not upload them again.
+                sequences = {name: _beside(x, name, given) for name, given in sequences.items() if given is not None}
+        return self.ln_out(x), finals
+
+    def _embed(self, tokens: Any) -> Tensor:
+        return self.emb(self._ids("tokens", tokens, "BT").to(self.ln_out.weight.device))
+
+    def _ids(self, name: str, tokens: Any, axes: str = "T") -> Tensor:
+        """Token ids as a tensor. Their values are checked if they are on the host."""
+        is_tensor = isinstance(tokens, Tensor)
+        tokens = tokens if is_tensor else host_integers(name, tokens)
+        if tokens.ndim != len(axes):
+            raise ValueError(f"{name} has shape {tuple(tokens.shape)}, but must be [{', '.join(axes)}] token ids")
+        if str(tokens.dtype).removeprefix("torch.") not in INTEGER_TYPES:
+            raise TypeError(f"{name} has dtype {tokens.dtype}, but must hold integers")
+        tokens = tokens.long() if is_tensor else torch.from_numpy(tokens.astype("int64"))
+        is_readable = tokens.is_cpu and is_unobserved([tokens])
+        if is_readable and len(wrong := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
+            raise ValueError(f"{name} holds {wrong[0]}, but this model's tokens are 0 to {self.vocab_size - 1}")
+        return tokens
+
+    def _check_start(self, state: State, sequences: int) -> None:
+        check_state("state", state, self.new_pool(0))
+        if (count := state[0].shape[1]) != 1 and count != sequences:
+            raise ValueError(f"state holds {count} sequences, but must hold {sequences}, or one for all")
+
+    def _split(self, state: State, sequences: int) -> list:
+        self._check_start(state, sequences)
+        wkv, *lasts = state
+        return list(zip(wkv.unbind(), *[last.expand(-1, sequences, -1).unbind() for last in lasts]))
+
+
+def _beside(x: Tensor, name: str, given: Any) -> Tensor:
+    """A mask or indices, on the device of `x`."""
+    if not isinstance(given, Tensor):
+        return torch.tensor(given, dtype=torch.int64, device=x.device)
+    return given.bool() if name == "mask" else given.to(x.device)

@@ -1,0 +1,58 @@
+"""What a model remembers of each sequence."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.indices import check_pool_strides
+from .._core.values import type_name
+
+
+class State(NamedTuple):
+    """A state, or a pool of them. One layer's has no first axis."""
+
+    wkv: Tensor  # [layers, sequences, H, value, key]
+    att_last: Tensor  # [layers, sequences, C]: the last token that each time mix was given
+    ffn_last: Tensor  # the same for each channel mix
+
+
+State.__module__ = "wkv7cupy.nn"  # which is how stored states name their class
+torch.serialization.add_safe_globals([State])
+
+
+class InPlace:
+    """Marks a layer's state as a pool to update. It is no tuple or dataclass, because FSDP casts copies of those."""
+
+    def __init__(self, pool: Tensor) -> None:
+        self.pool = pool
+
+
+def check_state(name: str, state: Any, like: State) -> None:
+    """`like` may hold any number of sequences."""
+    if not isinstance(state, (tuple, list)) or len(state) != len(like) or not all(map(torch.is_tensor, state)):
+        raise TypeError(f"{name} is a {type_name(state)}, but must be a wkv7cupy.nn.State of three tensors")
+    for field, x, model in zip(State._fields, state, like):
+        shape = (len(model), *state[0].shape[1:2], *model.shape[2:])
+        if x.dim() != model.dim() or x.shape != shape:
+            axes = ", ".join(map(str, (len(model), "sequences", *model.shape[2:])))
+            raise ValueError(
+                f"{name}.{field} has shape {tuple(x.shape)}, but this model's is [{axes}], "
+                "with the same sequences in all three tensors"
+            )
+        if x.device != model.device:
+            raise ValueError(f"{name}.{field} is on {x.device}, but the model is on {model.device}")
+        if not x.is_floating_point():
+            raise TypeError(f"{name}.{field} has dtype {x.dtype}, but must hold floats")
+
+
+def check_pool(pool: State, like: State) -> None:
+    """Refuse now what an operator would refuse only after the one before it had written."""
+    check_state("pool", pool, like)
+    for field, x in zip(State._fields, pool):
+        if x.dtype not in (torch.float32, torch.float16, torch.bfloat16, like.att_last.dtype):
+            raise TypeError(f"pool.{field} has dtype {x.dtype}, but must be float32, float16 or bfloat16")
+        if not torch.compiler.is_compiling():
+            check_pool_strides(f"pool.{field}", x.shape[1:], x.stride()[1:])
