@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -47,6 +48,18 @@ class CuPy(FrontEnd, EagerKind):
     def total(self, x: Array, dtype: str) -> Array:
         adding = copy(x.shape[1:], x.strides[1:], dtype_name(x.dtype), dtype, len(x), x.strides[0])
         return self._fill(self.empty(x.shape[1:], dtype, x), x, adding)
+
+    def resize(self, x: Array, axis: int, length: int, repeat: bool = False) -> Array:
+        dtype, before, old, after = dtype_name(x.dtype), x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        x = self.dense(x, dtype).reshape(math.prod(before), old, math.prod(after))
+        if length > old:  # The copy kernel writes only contiguous arrays, so the axis goes in front meanwhile.
+            x = x.transpose(1, 0, 2)
+            longer = self.empty((length, *x.shape[1:]), dtype, x)
+            self._fill(longer[:old], x, copy(x.shape, x.strides, dtype, dtype))
+            extension = copy(longer[old:].shape, (0, *x.strides[1:]), dtype, dtype, terms=int(repeat))
+            self._fill(longer[old:], x[-1:], extension)
+            x = longer.transpose(1, 0, 2)
+        return self.dense(x[:, :length], dtype).reshape(*before, length, *after)
 
     def to_numpy(self, x: Array) -> np.ndarray:
         with launch.current(x.data.device_id):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,10 @@ from . import dlpack
 
 class FrontEnd(Kind):
     autodiff = ""  # what to use in place of `vjp`, if the arrays have their own
+
+    @abstractmethod
+    def resize(self, x: Any, axis: int, length: int, repeat: bool = False) -> Any:
+        """Return `x` contiguous, with one axis cut short or else extended: by zeros, or to `repeat` its last entry."""
 
     def view(self, x: Any) -> Any:
         """Return another library's array as one of this kind, or as it is if that cannot be."""

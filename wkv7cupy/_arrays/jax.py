@@ -48,6 +48,12 @@ class Jax(FrontEnd):
     def dense(self, x: Array, dtype: str, alignment: int = 1) -> Array:
         return x.astype(dtype)  # XLA lays out and aligns a callback's operands
 
+    def resize(self, x: Array, axis: int, length: int, repeat: bool = False) -> Array:
+        if length <= x.shape[axis]:
+            return jax.lax.slice_in_dim(x, 0, length, axis=axis)
+        widths = [(0, length - old if each == axis else 0) for each, old in enumerate(x.shape)]
+        return jnp.pad(x, widths, "edge" if repeat else "constant")
+
     def total(self, x: Array, dtype: str) -> Array:
         return x.sum(0).astype(dtype)
 

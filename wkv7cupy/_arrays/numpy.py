@@ -34,6 +34,12 @@ class NumPy(FrontEnd, EagerKind):
         x = np.ascontiguousarray(x, dtype)
         return x.copy() if self.address(x) % alignment else x
 
+    def resize(self, x: np.ndarray, axis: int, length: int, repeat: bool = False) -> np.ndarray:
+        resized = x.take(range(length), axis, mode="clip")
+        if not repeat:
+            resized.swapaxes(0, axis)[x.shape[axis] :] = 0
+        return resized
+
     def total(self, x: np.ndarray, dtype: str) -> np.ndarray:
         return x.sum(0, np.float64).astype(dtype)
 

@@ -37,6 +37,13 @@ class Torch(FrontEnd, Tensors):
         values = super().adopt_indices(name, x)
         return torch.from_numpy(values.astype(values.dtype.name)) if values.dtype.kind in "iu" else values
 
+    def resize(self, x: Tensor, axis: int, length: int, repeat: bool = False) -> Tensor:
+        old = x.shape[axis]
+        resized = torch.nn.functional.pad(x, (0, 0) * (x.dim() - 1 - axis) + (0, length - old)).contiguous()
+        if repeat:
+            resized.narrow(axis, old, length - old).copy_(x.narrow(axis, old - 1, 1))
+        return resized
+
     def call(self, operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Any]:
         unobserved = is_unobserved(arrays)
         if operator.backward is not None:
