@@ -222,6 +222,11 @@ def every_rank_is_told(group, message, own_message=None, own_error=ValueError, c
         call(**dict(usual) | (odd if is_odd else {}))
 
 
+def with_smaller_values(inputs):
+    r, w, k, v, a, b, state = inputs
+    return r, w, k, v[..., :2], a, b, state[:, :, :2]
+
+
 class Layer(nn.Module):
     """A small RWKV-7 time mix with a learnt initial state. It has no token shift, so a piece needs no neighbour."""
 

@@ -162,13 +162,30 @@ def test_fla_takes_each_input_in_its_own_dtype(device, function):
     assert_close([y], function(r, w, k, v, a, b)[:1], BOUND)
 
 
+@on_each_device
+@pytest.mark.parametrize(("K", "V"), [(64, 24), (24, 64)])
+def test_fla_with_unequal_sizes(device, K, V):
+    r, w, k, v, a, b, state = make_inputs(device, shape=(2, 9, 2, 64))
+    inputs = [*(x[..., :K] for x in (r, w, k)), v[..., :V], a[..., :K], b[..., :K], state[..., :K, :V]]
+
+    def ours(r, w, k, v, a, b, state):
+        y, final = wkv7cupy.wkv7(r, w, k, v, a, b, state.mT, decay="log")
+        return y * K**-0.5, final.mT
+
+    def theirs(*x):
+        return compat.chunk_rwkv7(*x[:6], None, x[6], True)
+
+    compiled = torch.compile(theirs, fullgraph=True, backend="aot_eager")
+    assert_close(differentiate(compiled, inputs), differentiate(ours, inputs), FLOAT32_BOUND)
+    with pytest.raises(ValueError, match=rf"initial_state has shape \(2, 2, {V}, {K}\).*\(2, 2, {K}, {V}\)"):
+        theirs(*inputs[:6], inputs[6].mT)
+
+
 def test_fla_refusals():
     r, w, k, v, a, b = make_tokens()
     with pytest.raises(ValueError, match="cp_context"):
         compat.chunk_rwkv7(r, w, k, v, a, b, cp_context=object())
     for function in compat.chunk_rwkv7, compat.fused_mul_recurrent_rwkv7:
-        with pytest.raises(ValueError, match="head size 64 and v has 32"):
-            function(r, w, k, v[..., :32], a, b)
         with pytest.raises(ValueError, match="head_first"):
             function(r, w, k, v, a, b, head_first=True)
 

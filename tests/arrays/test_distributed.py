@@ -80,6 +80,7 @@ ON_THE_CPU = {
     "one rank's offsets of floats": one_bad_rank("must hold integers", own_error=TypeError, cu_seqlens=[0.0, 6.0]),
     "one rank's batch of documents": one_bad_rank("B must be 1", shape=(2, 2, 1, 4)),
     "one rank's additive mask": one_bad_rank("additive", mask=torch.tensor([[0, -torch.inf]])),
+    "one rank's smaller values": one_bad_rank("only wkv7cupy.wkv7", prepare=ranks.with_smaller_values),
     "DDP over documents": training(3, ranks.with_ddp, (5, 2, 2), cu_seqlens=[0, 2, 6], return_state=False),
     "DDP on two ranks": training(2, ranks.with_ddp),
     "DDP on three ranks": training(3, ranks.with_ddp),

@@ -37,6 +37,7 @@ REFUSALS = [
     (every_token(SHAPE, "complex64"), TypeError, "r has dtype complex64"),
     ({"r": ones(SHAPE).tolist()}, TypeError, "r is a list, but must be a NumPy, CuPy, PyTorch or JAX array"),
     ({"r": ON_METAL}, TypeError, "DLPack device type 8, but must be on the CPU or a CUDA GPU"),
+    ({"v": None}, TypeError, "v is a NoneType, but must be a NumPy array"),
     ({"b": None}, TypeError, "b is a NoneType, but must be a NumPy array"),
     ({"decay": "exp"}, ValueError, "decay is 'exp', but must be one of 'factor', 'log', 'loglog', 'logit'"),
     ({"decay": ["log"]}, ValueError, r"decay is \['log'\]"),
@@ -76,6 +77,56 @@ def test_bad_arguments(function, change, error, message):
     with pytest.raises(error, match=message):
         function(**given)
     assert np.all(given["state"] == change.get("state", 1))
+
+
+def unequal(change):
+    return arguments({"v": ones((1, 8, 2, 6)), "state": ones((1, 2, 6, 4))} | change)
+
+
+@over(
+    [
+        (
+            {"state": ones((1, 2, 4, 6))},
+            ValueError,
+            r"\(1, 2, 4, 6\), but must be \[sequences, H, V, K\] = \(1, 2, 6, 4\)",
+        ),
+        ({"state": ones((1, 2, 6, 6))}, ValueError, r"state has shape \(1, 2, 6, 6\), but must be .*\(1, 2, 6, 4\)"),
+        ({"a": ones((1, 8, 2, 6))}, ValueError, r"a has shape \(1, 8, 2, 6\) and [rk] \(1, 8, 2, 4\), but"),
+        ({"w": ones((1, 8, 2, 1))}, ValueError, r"w has shape \(1, 8, 2, 1\) and [rk] \(1, 8, 2, 4\), but"),
+        ({"v": ones((1, 7, 2, 6))}, ValueError, r"v has shape \(1, 7, 2, 6\) and k \(1, 8, 2, 4\).*\[B, T, H, V\]"),
+        ({"v": ones((1, 8, 12))}, ValueError, r"v has shape \(1, 8, 12\) and k \(1, 8, 2, 4\).*\[B, T, H, V\]"),
+        ({"v": ones((1, 8, 2, 257))}, ValueError, r"v has shape \(1, 8, 2, 257\).*from 1 to 256"),
+        ({"v": ones((1, 8, 2, 0))}, ValueError, r"v has shape \(1, 8, 2, 0\).*from 1 to 256"),
+    ]
+)
+@pytest.mark.parametrize("function", [wkv7cupy.wkv7, wkv7cupy.vjp, wkv7cupy.states, wkv7cupy.reference.wkv7])
+def test_unequal_sizes_are_refused_in_the_callers_shapes(function, change, error, message):
+    given = {name: x for name, x in unequal(change).items() if name != "r" or function is not wkv7cupy.states}
+    with pytest.raises(error, match=message):
+        function(**given)
+
+
+@over(
+    [
+        ({"dy": ones(SHAPE)}, ValueError, r"dy has shape \(1, 8, 2, 4\).*\(1, 8, 2, 6\)"),
+        ({"dy": None}, TypeError, "dy is a NoneType"),
+        ({"dstate": ones((1, 2, 6, 6))}, ValueError, r"dstate has shape \(1, 2, 6, 6\).*\(1, 2, 6, 4\)"),
+    ]
+)
+def test_bad_gradients_of_unequal_sizes(change, error, message):
+    *_, backward = wkv7cupy.vjp(**unequal({}))
+    with pytest.raises(error, match=message):
+        backward(**{"dy": ones((1, 8, 2, 6))} | change)
+
+
+def test_calls_with_one_head_size_say_which_take_two():
+    r, w, k, v, a, b, pool, _ = unequal({}).values()
+    weights = wkv7cupy.TimeMixWeights(*ones((7, 2, 4)))
+    message = r"v has shape \(1, 8, 2, 6\) and r \(1, 8, 2, 4\).*only wkv7cupy\.wkv7, vjp and states"
+    with pytest.raises(ValueError, match=message):
+        wkv7cupy.advance(r, w, k, v, a, b, pool, decay="log")
+    with pytest.raises(ValueError, match=message):
+        wkv7cupy.time_mix(r, w, k, v, a, b, weights)
 
 
 @pytest.mark.parametrize("function", [wkv7cupy.wkv7, wkv7cupy.vjp, wkv7cupy.advance, wkv7cupy.reference.wkv7])

@@ -18,8 +18,8 @@ MASK = np.array([[1, 0, 1, 1, 1, 0, 1]])
 
 
 def random(shape, state_shape):
-    rng = np.random.default_rng(0)
-    x = {name: rng.uniform(-0.7, 0.7, shape) for name in TOKENS}
+    rng, values = np.random.default_rng(0), (*shape[:3], state_shape[-2])
+    x = {name: rng.uniform(-0.7, 0.7, values if name == "v" else shape) for name in TOKENS}
     return x | {"state": rng.standard_normal(state_shape)}
 
 
@@ -32,9 +32,10 @@ def test_two_tokens_worked_by_hand():
     assert state[0, 0].tolist() == [[1, 2], [2, 4]]
 
 
+@pytest.mark.parametrize("value_size", [4, 1, 7])
 @pytest.mark.parametrize("decay", DECAYS)
-def test_it_is_the_recurrence_in_matrices(decay):
-    x = random((2, 6, 3, 4), (2, 3, 4, 4))
+def test_it_is_the_recurrence_in_matrices(decay, value_size):
+    x = random((2, 6, 3, 4), (2, 3, value_size, 4))
     y, final = reference.wkv7(*tokens(x), x["state"], decay=decay)
     for row, head in np.ndindex(2, 3):
         S = x["state"][row, head]
@@ -61,6 +62,8 @@ def test_packing_masking_and_reversing_select_and_order_the_tokens(reverse):
     [
         *((2, (2, 1, 2, 2), {"decay": decay}) for decay in DECAYS),
         (2, (1, 2, 2), {"decay": "log"}),
+        (2, (2, 1, 3, 2), {"decay": "log"}),
+        (2, (1, 1, 2), {"decay": "log"}),
         (2, (1, 1, 2, 2), {"decay": "log", "reverse": True}),
         (1, (3, 1, 2, 2), {"decay": "logit", "mask": MASK, "cu_seqlens": [0, 2, 2, 6]}),
         (1, (2, 1, 2, 2), {"decay": "logit", "mask": MASK, "cu_seqlens": [0, 1, 7], "reverse": True}),

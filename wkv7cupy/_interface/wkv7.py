@@ -10,6 +10,7 @@ from .. import _arrays
 from .._core.values import flag
 from .._operators.wkv7 import ADVANCE, FORWARD, STATES
 from ..reference import Gradients
+from . import padding
 
 Array = Any
 
@@ -40,7 +41,8 @@ def wkv7(
 
     Args:
         r, w, k, v, a, b: `[B, T, H, N]` with N up to 256, all float32, bfloat16 or float16 (on the CPU, float64 too).
-            `w` may be float32 beside 16-bit inputs.
+            `w` may be float32 beside 16-bit inputs. `v`, and with it `y`, may have a size V beside the others' K, at
+            the cost of padding to the larger. The state is then `[sequences, H, V, K]`.
         state: `[sequences, H, N, N]`, or `[H, N, N]` or `[1, H, N, N]` to share one. None is zeros.
         decay: how `w` gives d. "factor": w. "log": exp(w). "loglog": exp(−exp(w)). "logit": exp(−e^−½·sigmoid(w)).
         mask: `[B, T]`. A token whose mask is 0 leaves the state untouched, and its `y` and gradients are zero.
@@ -50,7 +52,8 @@ def wkv7(
         kernel: "scan" (fp32), "tile" (bf16 tensor cores), or "auto" for the faster that applies.
     """
     options = decay, kernel, flag("reverse", reverse), flag("return_state", return_state)
-    results = _arrays.call(FORWARD, (r, w, k, v, a, b, state, mask, cu_seqlens), *options)
+    call = _arrays.call if padding.is_needless(k, v) else padding.call
+    results = call(FORWARD, (r, w, k, v, a, b, state, mask, cu_seqlens), *options)
     return results["y"], results.get("final")
 
 
@@ -76,7 +79,8 @@ def vjp(
     again. It reads the inputs, so leave them unchanged until then.
     """
     options = decay, kernel, flag("reverse", reverse), flag("return_state", return_state)
-    results, pull_back = _arrays.vjp(FORWARD, (r, w, k, v, a, b, state, mask, cu_seqlens), *options)
+    call = _arrays.vjp if padding.is_needless(k, v) else padding.vjp
+    results, pull_back = call(FORWARD, (r, w, k, v, a, b, state, mask, cu_seqlens), *options)
 
     def backward(dy: Array, dstate: Array | None = None) -> Gradients:
         """Return the inputs' gradients, given those of `y` and of the final state."""
@@ -131,4 +135,5 @@ def states(
     """Return the state after each `every` tokens, as `[B, T // every, H, N, N]`. It has no gradient."""
     if not isinstance(every, (int, Integral)):
         raise TypeError(f"every is {every!r}, but must be an integer")
-    return _arrays.call(STATES, (w, k, v, a, b, state, mask), decay, int(every))["history"]
+    call = _arrays.call if padding.is_needless(k, v) else padding.call
+    return call(STATES, (w, k, v, a, b, state, mask), decay, int(every))["history"]

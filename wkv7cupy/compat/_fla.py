@@ -66,8 +66,8 @@ def _run(
     r, w, k, v, a, b = tokens
     if keywords.get("head_first"):
         raise ValueError("head_first=True is not supported: pass [B, T, H, N] tokens, as x.transpose(1, 2)")
-    if k.shape[-1] != v.shape[-1]:
-        raise ValueError(f"k has head size {k.shape[-1]} and v has {v.shape[-1]}, but they must be equal")
+    if state is not None and k.shape[-1] != v.shape[-1] and k.dim() == 4:
+        _check_unequal_state(state, k, v, options["cu_seqlens"])
     if scale != 1:
         r = r * (r.shape[-1] ** -0.5 if scale is None else scale)
     if all(x.is_floating_point() for x in tokens):  # or else `wkv7` names the one that is not
@@ -76,3 +76,12 @@ def _run(
     y, final = uncast(wkv7, r, w, k, v, a, b, None if state is None else state.mT, decay="log", **options)
     # Contiguous, because flash-linear-attention's own kernels may be the next to read it.
     return y.to(v.dtype), None if final is None else final.mT.contiguous()
+
+
+def _check_unequal_state(state: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> None:
+    """`wkv7` sees the state transposed, and so would ask for the very shape that was wrong."""
+    one, sequences = (*k.shape[2:], v.shape[-1]), len(k) if cu_seqlens is None else len(cu_seqlens) - 1
+    if tuple(state.shape) not in (one, (1, *one), (sequences, *one)):
+        raise ValueError(
+            f"initial_state has shape {tuple(state.shape)}, but must be [sequences, H, K, V] = {(sequences, *one)}"
+        )

@@ -82,13 +82,48 @@ def pose(
     )
 
 
+class Sizes(NamedTuple):
+    """A call whose keys and values may differ in size. The reference takes one as it is, and the kernels padded."""
+
+    batch: int
+    length: int
+    heads: int
+    K: int
+    V: int
+    sequences: int
+    reverse: bool
+
+    def counts(self) -> dict[str, int]:
+        return {}
+
+
+def with_sizes(x: Array) -> Array:
+    """The same array, with its axes named as in `Sizes`."""
+    sizes = ("V", "K") if x.axes.count("size") == 2 else ("V",) if x.name in ("v", "y", "dv", "dy") else ("K",)
+    return x._replace(axes=x.axes[: -len(sizes)] + sizes) if "size" in x.axes else x
+
+
+def measure(given: Mapping[str, Argument], decay: str, reverse: bool = False) -> Sizes:
+    """`pose`, for arrays `with_sizes`."""
+    k, v = given["k"], given["v"]
+    keys = pose({**given, "v": Argument(v.name, k.shape, v.dtype, v.device)}, decay)
+    if len(v.shape) != 4 or v.shape[:3] != k.shape[:3]:
+        raise ValueError(f"v has shape {v.shape} and k {k.shape}, but they must be [B, T, H, V] and [B, T, H, K]")
+    _check_head_size(v)
+    return Sizes(keys.batch, keys.length, keys.heads, keys.size, v.shape[3], keys.sequences, reverse)
+
+
 def check_tokens(tokens: list[Argument], first: Argument, wide_w: bool) -> None:
     for x in tokens:
         if len(x.shape) != 4:
             advice = ": split the channels into heads of size N with .reshape(B, T, C // N, N)" * (len(x.shape) == 3)
             raise ValueError(f"{x.name} has shape {x.shape}, but must be [B, T, H, N]{advice}")
         if x.shape != first.shape:
-            raise ValueError(f"{x.name} has shape {x.shape} and {first.name} {first.shape}, but they must be equal")
+            advice = ": only wkv7cupy.wkv7, vjp and states take values of another size than the keys"
+            raise ValueError(
+                f"{x.name} has shape {x.shape} and {first.name} {first.shape}, but they must be equal"
+                + advice * (x.name == "v" and x.shape[:3] == first.shape[:3])
+            )
         checks.check_device(x, first)
         checks.check_element_type(x)
     for x in tokens:
@@ -98,8 +133,12 @@ def check_tokens(tokens: list[Argument], first: Argument, wide_w: bool) -> None:
             raise TypeError(
                 f"{x.name} has dtype {x.dtype} and {first.name} {first.dtype}, but they must be equal{exception}"
             )
-    if not 1 <= first.shape[3] <= MAX_HEAD_SIZE:
-        raise ValueError(f"{first.name} has shape {first.shape}, but the head size N must be from 1 to {MAX_HEAD_SIZE}")
+    _check_head_size(first)
+
+
+def _check_head_size(x: Argument) -> None:
+    if not 1 <= x.shape[3] <= MAX_HEAD_SIZE:
+        raise ValueError(f"{x.name} has shape {x.shape}, but the head size N must be from 1 to {MAX_HEAD_SIZE}")
 
 
 def _check_kernel(kernel: str, first: Argument) -> None:

@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 
 from ..._core import host
 from ..._core.values import flag
-from .problem import STATE, A, B, K, R, V, W, pose
+from .problem import STATE, A, B, K, R, V, W, measure, with_sizes
 
 
 class Gradients(NamedTuple):
@@ -121,7 +121,7 @@ class _Call(NamedTuple):
 @np.errstate(all="ignore")
 def _forward(call: _Call, checkpoint_every: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     r, w, k, v, a, b = call.tokens
-    S, y, checkpoints = call.start.copy(), np.zeros(r.shape), []
+    S, y, checkpoints = call.start.copy(), np.zeros(v.shape), []
     for n, (s, t) in enumerate(call.steps):
         if checkpoint_every and n % checkpoint_every == 0:
             checkpoints.append(S[s])
@@ -137,7 +137,7 @@ def _backward(
 ) -> list[np.ndarray]:
     """Return the tokens' gradients, and carry `dS` in place from the final state back to the initial one."""
     r, w, k, v, a, b = call.tokens
-    dr, dw, dk, dv, da, db = gradients = [np.zeros(r.shape) for _ in call.tokens]
+    dr, dw, dk, dv, da, db = gradients = [np.zeros(x.shape) for x in call.tokens]
     S = np.empty(dS.shape)
     for n in reversed(range(len(checkpoints))):
         steps, states_before = call.steps[n * span : (n + 1) * span], []
@@ -162,7 +162,7 @@ def _backward(
 
 def _prepare(tokens: Any, state: Any, decay: str, mask: Any, offsets: Any, reverse: bool) -> _Call:
     tokens, state = [np.asarray(x, np.float64) for x in tokens], host.as_float64(state)
-    arrays = dict(zip((R, W, K, V, A, B, STATE), (*tokens, state)))
-    problem, steps = host.walk(pose, arrays, mask, offsets, decay, "auto", flag("reverse", reverse))
-    shape = (problem.sequences, problem.heads, problem.size, problem.size)
+    arrays = dict(zip(map(with_sizes, (R, W, K, V, A, B, STATE)), (*tokens, state)))
+    sizes, steps = host.walk(measure, arrays, mask, offsets, decay, flag("reverse", reverse))
+    shape = (sizes.sequences, sizes.heads, sizes.V, sizes.K)
     return _Call(tokens, decay, np.broadcast_to(0.0 if state is None else state, shape), steps)
