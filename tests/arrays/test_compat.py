@@ -55,6 +55,12 @@ def test_these_inputs_expose_a_transposed_state_and_a_wrong_decay_form():
             "r w k v a b scale initial_state output_final_state cu_seqlens cu_seqlens_cpu safe_gate chunk_size "
             "disable_recompute cp_context lower_bound kwargs",
         ),
+        (
+            "chunk_dplr_delta_rule",
+            "q k v a b gk scale initial_state output_final_state cu_seqlens cu_seqlens_cpu safe_gate chunk_size "
+            "disable_recompute cp_context lower_bound kwargs",
+        ),
+        ("fused_recurrent_rwkv7", "r w k v a b scale initial_state output_final_state cu_seqlens kwargs"),
         ("fused_mul_recurrent_rwkv7", "r w k v kk a scale initial_state output_final_state reverse cu_seqlens kwargs"),
     ],
 )
@@ -125,9 +131,25 @@ def test_wind_rwkv(device, state_dtype):
     assert results[1].dtype == (state_dtype or torch.bfloat16)
 
 
+def dplr_in_rwkv_order(r, w, k, v, a, b, *others, **options):
+    return compat.chunk_dplr_delta_rule(r, k, v, a, b, w, *others, **options)
+
+
+@pytest.mark.parametrize(
+    ("function", "factor", "has_state"),
+    [(compat.chunk_rwkv7, 1, False), (dplr_in_rwkv_order, 1 / 4, False), (compat.fused_recurrent_rwkv7, 1 / 4, True)],
+)
+def test_fla_defaults(function, factor, has_state):
+    tokens = make_tokens(shape=(2, 5, 2, 16))
+    y, final = function(*tokens)
+    assert_close([y], [expected(tokens, decay="log")[0] * factor], FLOAT32_BOUND)
+    assert (final is not None) == has_state
+
+
 @on_each_device
+@pytest.mark.parametrize("function", [compat.chunk_rwkv7, dplr_in_rwkv_order, compat.fused_recurrent_rwkv7])
 @pytest.mark.parametrize(("scale", "factor"), [(1.0, 1), (0.3, 0.3), (None, 1 / 8)])
-def test_fla_chunk(device, scale, factor):
+def test_fla_packed_with_a_scale(device, function, scale, factor):
     inputs, offsets = make_inputs(device, shape=PACKED, sequences=2), torch.tensor([0, 9, 70], device=device)
     hints = {"safe_gate": True, "lower_bound": -5, "chunk_size": 64, "disable_recompute": True}
 
@@ -136,7 +158,7 @@ def test_fla_chunk(device, scale, factor):
         return y * factor, final.mT
 
     def theirs(*x):
-        return compat.chunk_rwkv7(*x[:6], scale, x[6], True, offsets, offsets.cpu(), **hints)
+        return function(*x[:6], scale, x[6], True, offsets, cu_seqlens_cpu=offsets.cpu(), **hints)
 
     results = differentiate(theirs, inputs)
     assert_close(results, differentiate(ours, inputs), FLOAT32_BOUND)
@@ -183,14 +205,18 @@ def test_fla_with_unequal_sizes(device, K, V):
 
 def test_fla_refusals():
     r, w, k, v, a, b = make_tokens()
-    with pytest.raises(ValueError, match="cp_context"):
-        compat.chunk_rwkv7(r, w, k, v, a, b, cp_context=object())
-    for function in compat.chunk_rwkv7, compat.fused_mul_recurrent_rwkv7:
+    chunked = compat.chunk_rwkv7, compat.chunk_dplr_delta_rule
+    for function in chunked:
+        with pytest.raises(ValueError, match="cp_context"):
+            function(r, w, k, v, a, b, cp_context=object())
+    for function in *chunked, compat.fused_recurrent_rwkv7, compat.fused_mul_recurrent_rwkv7:
         with pytest.raises(ValueError, match="head_first"):
             function(r, w, k, v, a, b, head_first=True)
 
 
-@pytest.mark.parametrize("function", [RUN_CUDA_RWKV7g, compat.attn_chunked_cuda, compat.chunk_rwkv7])
+@pytest.mark.parametrize(
+    "function", [RUN_CUDA_RWKV7g, compat.attn_chunked_cuda, compat.chunk_rwkv7, dplr_in_rwkv_order]
+)
 def test_drop_ins_compile_to_one_graph(function):
     tokens = flat(make_tokens()) if function is RUN_CUDA_RWKV7g else make_tokens()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")

@@ -1,6 +1,6 @@
 """Drop-ins for other RWKV-7 kernels' PyTorch functions, each with its original's arguments and conventions."""
 
-from ._fla import chunk_rwkv7, fused_mul_recurrent_rwkv7
+from ._fla import chunk_dplr_delta_rule, chunk_rwkv7, fused_mul_recurrent_rwkv7, fused_recurrent_rwkv7
 from ._rwkv_block import register_ops
 from ._rwkv_lm import RWKV7_CLAMPW_CUDA, RWKV7_OP, RUN_CUDA_RWKV7g
 from ._wind import attn_chunked_cuda
@@ -10,7 +10,9 @@ __all__ = [
     "RWKV7_OP",
     "RUN_CUDA_RWKV7g",
     "attn_chunked_cuda",
+    "chunk_dplr_delta_rule",
     "chunk_rwkv7",
     "fused_mul_recurrent_rwkv7",
+    "fused_recurrent_rwkv7",
     "register_ops",
 ]

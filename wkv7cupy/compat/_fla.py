@@ -39,6 +39,48 @@ def chunk_rwkv7(
     )
 
 
+def chunk_dplr_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    chunk_size: int | None = None,
+    disable_recompute: bool = False,
+    cp_context: object = None,
+    lower_bound: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """As `chunk_rwkv7`, with `q` for `r` and `gk` for `w`, and by default a scale of `K ** -0.5`."""
+    return chunk_rwkv7(
+        q, gk, k, v, a, b, scale, initial_state, output_final_state, cu_seqlens, cp_context=cp_context, **kwargs
+    )
+
+
+def fused_recurrent_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = True,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """As `chunk_rwkv7`, but by default with a scale of `K ** -0.5` and with the final state."""
+    return chunk_rwkv7(r, w, k, v, a, b, scale, initial_state, output_final_state, cu_seqlens, **kwargs)
+
+
 def fused_mul_recurrent_rwkv7(
     r: Tensor,
     w: Tensor,
