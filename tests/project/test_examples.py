@@ -1,12 +1,17 @@
 """The examples run as a user would run them: on the CPU, and on the GPU if there is one."""
 
+import importlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from calls import ROOT
+from models import oracle
+
+from wkv7cupy.nn import RWKV7
 
 EXAMPLES = ROOT / "examples"
 TINY = ["--batch", "2", "--length", "40", "--heads", "1", "--layers", "1"]
@@ -54,19 +59,39 @@ def test_train_plots_a_file_whose_name_looks_like_a_formula(place):
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_sampling_with_advance_gives_the_logits_of_training(train):
-    torch = train.torch
-    torch.manual_seed(0)
-    model = train.Model(2 * train.HEAD_SIZE, 2, "auto").to(train.DEVICE)
-    for layer in model.layers:  # these start at zero, which would hide the layers
-        torch.nn.init.normal_(layer.time_mix.output.weight, std=0.1)
-        torch.nn.init.normal_(layer.down.weight, std=0.1)
-    tokens = torch.randint(256, (1, 12), device=train.DEVICE)
-    with torch.inference_mode():
-        caches = model.new_caches()
-        stepped = torch.cat([model(piece, caches) for piece in tokens.split([9, 1, 1, 1], dim=1)], dim=1)
-        whole = model(tokens)
-    assert (stepped - whole).norm() / whole.norm() < (3e-2 if train.GPU else 1e-5)  # a GPU's model is in bfloat16
+def test_a_trained_model_is_written_continued_and_read(place):
+    Path("text.txt").write_text("abcé" * 50, encoding="utf-8")
+    run("train.py", "text.txt", "--steps", "80", "--output", "model.pth", *TINY)
+    output = run("train.py", "text.txt", "--steps", "1", "--checkpoint", "model.pth", "--output", "model.pth")
+    assert numbers("{} bits per byte", output)[0] < 2  # a new model's is near 8
+    assert sorted(path.name for path in Path().iterdir()) == ["loss.png", "model.pth", "text.txt"]
+    assert run("generate.py", "model.pth", "ab", "--tokens", "10", "--temperature", "0") == "abcéabcéab\n"
+    logits, _ = oracle(Path("model.pth"))(list(b"ab"))
+    assert bytes(logits.argmax(1).tolist()) == b"bc"
+
+
+def test_a_world_model_reads_and_writes_through_its_tokenizer(monkeypatch, tmp_path, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    generate, model = importlib.import_module("generate"), RWKV7(65536, 8, 1, 8)
+    with torch.no_grad():  # whatever it reads, it says " world"
+        model.ln_out.weight.zero_(), model.ln_out.bias.fill_(1), model.head.weight[40213].fill_(100)
+    torch.save(model.state_dict(), tmp_path / "model.pth")
+    monkeypatch.setattr(sys, "argv", ["generate.py", str(tmp_path / "model.pth"), "Hello", "--tokens", "2"])
+    generate.main()
+    printed = capsys.readouterr()
+    assert printed.out == "Hello world world\n" and "tokens a second" in printed.err
+
+
+def test_a_failed_save_leaves_the_old_model_and_nothing_else(train, monkeypatch, tmp_path):
+    def fill_the_disk(_, path):
+        path.write_bytes(b"half")
+        raise OSError("no space left")
+
+    (path := tmp_path / "model.pth").write_bytes(b"old")
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        train.save(RWKV7(256, 8, 1, 8), path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +103,11 @@ def test_sampling_with_advance_gives_the_logits_of_training(train):
         ([__file__, "--plot", "missing/loss.png"], "no folder missing"),
         ([__file__, "--plot", "loss.txt"], "must name an image file"),
         ([__file__, "--plot", "."], "must name an image file"),
+        ([__file__, "--output", "missing/model.pth"], "no folder missing"),
+        ([__file__, "--output", "model.txt"], "must name a .pth file"),
+        ([__file__, "--output", "model.pth", "--kernel", "auto", "off"], "takes one --kernel"),
+        ([__file__, "--checkpoint", "missing.pth"], "missing.pth"),
+        ([__file__, "--checkpoint", __file__], "is no checkpoint"),
     ],
 )
 def test_train_refuses_bad_arguments_before_training(train, monkeypatch, capsys, arguments, message):
@@ -88,8 +118,9 @@ def test_train_refuses_bad_arguments_before_training(train, monkeypatch, capsys,
 
 
 def test_serve_leaves_every_request_the_state_that_it_has_alone(place):
-    errors = numbers("state error {}", run("serve.py", "--requests", "7"))
-    assert len(errors) == 7
+    output = run("serve.py", "--requests", "7")
+    errors = numbers("state error {}", output)
+    assert len(errors) == 7 and sum(numbers("{} drafts rejected", output)) > 7
     assert all(error < (8e-3 if place == "gpu" else 2e-5) for error in errors)
 
 
@@ -104,4 +135,4 @@ def test_the_notebook_runs(place):
     notebook = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=300).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
