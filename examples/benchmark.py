@@ -58,6 +58,8 @@ SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "decoding": needing_torch("serving:decoding"),
     "steps": needing_torch("serving:steps"),
     "pool_accuracy": needing_torch("serving:pool_accuracy"),
+    "block": needing_torch("models:block"),
+    "model": needing_torch("models:model"),
     "import": calls.import_time,
     "host": frameworks.host,
     "torch": frameworks.from_torch,

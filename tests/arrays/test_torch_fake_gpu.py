@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from models import gradients, random_model, random_tokens
 from torch_cases import (
     BOUNDS,
     assert_close,
@@ -77,6 +78,20 @@ def test_a_rank_touches_only_its_own_device(gpu, one_rank, length):
     results = differentiate(partial(distributed.wkv7, decay="loglog"), inputs)
     assert_close(results, expected(inputs, decay="loglog"), BOUND)
     assert gpu.machine.touched == {DEVICE}
+
+
+def test_a_model_trains_and_serves_on_the_kernels(request):
+    model, tokens = random_model(dtype=torch.bfloat16, width=128, layers=2, head_size=64), random_tokens(1, 40)
+
+    def run(model):
+        logits, state = model(tokens, cu_seqlens=[0, 1, 40])
+        first = model.advance(tokens[:, :-1], pool := model.new_pool(2, torch.float16), cu_seqlens=[0, 0, 39])
+        second = model.advance(tokens[:, -1:], pool, slots=[1])
+        return [logits, *state, first, second, *gradients(model, logits.float().square().mean())]
+
+    want, gpu = run(model), request.getfixturevalue("gpu")
+    assert_close(run(model), want, 5e-2)
+    assert gpu.machine.launched
 
 
 def test_a_repeated_layout_skips_validation_but_reads_the_new_tensors(gpu, validations):

@@ -115,6 +115,18 @@ def test_a_section_checks_every_row(benchmark, monkeypatch, section):
     assert max(row["error"] for row in results["sections"][section]) < 2.5e-3
 
 
+def test_whole_models_are_checked_and_timed(benchmark, monkeypatch):
+    models = importlib.import_module("benchmarking.models")
+    small = {"BLOCK_TOKENS": (2, 20), "BLOCK_WIDTHS": [64], "MODEL": (50, 64, 2), "PASSES": [(2, 1), (2, 5)]}
+    for name, value in (small | {"GENERATED": 2, "graph_ms": lambda call: 2.0}).items():
+        monkeypatch.setattr(models, name, value)
+    monkeypatch.setattr(models.layer, "DEVICE", "cpu")
+    monkeypatch.setattr("torch.compile", lambda module, **_: module)
+    status, results = benchmark("block", "model")
+    assert status == 0 and [len(rows) for rows in results["sections"].values()] == [2, 2]
+    assert [row["tokens a second"] for row in results["sections"]["model"]] == ["1,000", "5,000"]
+
+
 def test_a_wrong_result_is_not_timed(benchmark, monkeypatch):
     right = wkv7cupy.wkv7
     monkeypatch.setattr(wkv7cupy, "wkv7", lambda *tokens, **options: right(*tokens, reverse=True, **options))

@@ -1,0 +1,79 @@
+"""`wkv7cupy.nn` on random weights in bfloat16: one block in training, and a whole model in serving."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from wkv7cupy.nn import RWKV7, Block
+
+from . import layer
+from .measure import Bench, Row, WrongResult, graph_ms
+
+BLOCK_TOKENS, BLOCK_WIDTHS = (8, 4096), (768, 2048)
+MODEL = 65536, 2048, 24  # the vocabulary, width and layers of the released 1.5B model
+PASSES = [(1, 1), (32, 1), (256, 1), (1, 1024), (32, 1024)]  # sequences, and tokens in each
+GENERATED = 256
+BOUND = 5e-2  # of many layers in bfloat16 against the same in float32
+
+
+def at_random(build: Callable[[], nn.Module]) -> nn.Module:
+    """A new model's output projections are zero, which would hide its layers from a check, and draw less power."""
+    torch.manual_seed(0)
+    with torch.device(layer.DEVICE):
+        module = build()
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if not parameter.any():
+                parameter.normal_(std=0.1 * max(parameter.shape) ** -0.5)
+    return module.bfloat16()
+
+
+def checked(case: str, got: list[Tensor], want: list[Tensor]) -> float:
+    if not (error := layer.relative_error(got, want)) <= BOUND:
+        raise WrongResult(f"the error is {error:.1e}, over {BOUND:.1e}, for {case}")
+    return error
+
+
+def train(block: nn.Module, x: Tensor, v_first: Tensor, incoming: Tensor) -> list[Tensor]:
+    leaves = [x.detach().requires_grad_(), v_first.detach().requires_grad_()]
+    out, _, _ = block(*leaves, return_state=False)
+    return [out.detach(), *torch.autograd.grad(out, [*leaves, *block.parameters()], incoming)]
+
+
+def block(_: Bench) -> Iterator[Row]:
+    for width in BLOCK_WIDTHS:
+        module = at_random(partial(Block, width, 1, 2))
+        tensors = torch.randn(3, *BLOCK_TOKENS, width, device=layer.DEVICE, dtype=torch.bfloat16)
+        want = train(copy.deepcopy(module).float(), *tensors.float())
+        torch.compiler.reset()
+        for name, run in {"eager": module, "compiled": torch.compile(module, fullgraph=True, dynamic=False)}.items():
+            case, step = f"width {width}, {name}", partial(train, run, *tensors)
+            yield {"one block": case, "error": checked(case, step(), want), "train ms": graph_ms(step)}
+
+
+def model(_: Bench) -> Iterator[Row]:
+    """`advance` on a float16 pool, by graph replay. Then `generate` by the wall clock, with all that it does."""
+    module = at_random(partial(RWKV7, *MODEL))
+    exact = copy.deepcopy(module).float()
+    for sequences, length in PASSES:
+        case = f"{sequences} × {length:,} tokens"
+        tokens = torch.randint(module.vocab_size, (sequences, 8 + length), device=layer.DEVICE)
+        module.advance(tokens[:, :8], pool := module.new_pool(sequences, torch.float16))
+        step = partial(module.advance, tokens[:, 8:].contiguous(), pool)
+        error = checked(case, [step()], [exact.advance(tokens, exact.new_pool(sequences))])
+        row: Row = {
+            "model": case,
+            "error": error,
+            "tokens a second": f"{1e3 * sequences * length / graph_ms(step):,.0f}",
+        }
+        if length == 1:
+            start = time.perf_counter()
+            module.generate(tokens[:, :8], GENERATED, pool_dtype=torch.float16)
+            row["through generate"] = f"{sequences * GENERATED / (time.perf_counter() - start):,.0f}"
+        yield row
