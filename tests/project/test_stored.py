@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 from calls import ROOT
-from torch_cases import assert_equal, random
+from torch_cases import assert_close, assert_equal, random
 
 import wkv7cupy
 from wkv7cupy import compat
+from wkv7cupy.nn import RWKV7, Ranks
 
 STORED = ROOT / "tests" / "project" / "stored"
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -18,6 +19,20 @@ def test_a_state_continues_its_sequence():
     state, (whole, _) = np.load(STORED / "state.npy"), wkv7cupy.wkv7(*tokens, decay="logit")
     np.testing.assert_allclose(wkv7cupy.wkv7(*tokens[:, :, 4:], state, decay="logit")[0], whole[:, 4:], atol=1e-6)
     np.testing.assert_allclose(wkv7cupy.advance(*tokens[:, :, 4:], state, decay="logit"), whole[:, 4:], atol=1e-6)
+
+
+def test_a_models_state_continues_its_text():
+    """The file is `RWKV7`'s state after the first four tokens, and is newer than the others."""
+    model, state = stored_model(), torch.load(STORED / "model_state.pt", weights_only=True)
+    want = model([[3, 1, 4, 1, 5, 2]])[0][:, 4:]
+    assert_close([model([[5, 2]], state)[0], model.advance([[5, 2]], state, every_token=True)], [want, want], 1e-5)
+
+
+def stored_model():
+    model = RWKV7(6, 4, 2, 2, ranks=Ranks(1, 1, 1, 1))
+    for name, x in model.state_dict().items():
+        x.copy_((torch.arange(x.numel()) * 1.7 + sum(name.encode())).sin().view(x.shape))
+    return model
 
 
 @pytest.mark.parametrize("line", (STORED / "schemas.txt").read_text().splitlines(), ids=lambda line: line.split("(")[0])

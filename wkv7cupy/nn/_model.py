@@ -17,7 +17,7 @@ from .._core.checks import INTEGER_TYPES
 from .._core.values import host_integers
 from . import _checkpoint, _generate
 from ._layers import Block, Ranks, working_dtype
-from ._state import InPlace, State, check_pool, check_state
+from ._state import InPlace, State, check_pool, check_state, check_uncast
 
 
 class RWKV7(nn.Module):
@@ -109,6 +109,7 @@ class RWKV7(nn.Module):
         `wkv7cupy.advance`.
         """
         check_pool(pool, self.new_pool(0))
+        check_uncast(self)
         x, pools = self._embed(tokens), [[InPlace(part[layer]) for part in pool] for layer in range(self.layers)]
         x, _ = self._through_blocks(x, pools, False, mask=mask, cu_seqlens=cu_seqlens, slots=slots, save_to=save_to)
         if every_token:

@@ -56,3 +56,13 @@ def check_pool(pool: State, like: State) -> None:
             raise TypeError(f"pool.{field} has dtype {x.dtype}, but must be float32, float16 or bfloat16")
         if not torch.compiler.is_compiling():
             check_pool_strides(f"pool.{field}", x.shape[1:], x.stride()[1:])
+
+
+def check_uncast(model: Any) -> None:
+    """FSDP casts the arguments of a method that is registered with it, so `advance` would update a copy of its pool."""
+    if hasattr(model, "_get_fsdp_state") and "advance" in vars(model):
+        policy = model._get_fsdp_state()._mp_policy
+        if policy.cast_forward_inputs and policy.param_dtype is not None:
+            raise RuntimeError(
+                "FSDP would pass advance a copy of the pool: give the root's policy cast_forward_inputs=False"
+            )
