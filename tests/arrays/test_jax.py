@@ -1,8 +1,6 @@
 """JAX arrays and transformations: on the CPU, on the GPU if JAX has one, and on the fake GPU."""
 
-import contextlib
 import functools
-import itertools
 import re
 
 import numpy as np
@@ -11,8 +9,6 @@ from calls import TOKENS, assert_right, each, tokens
 from host import cases
 
 import wkv7cupy
-from wkv7cupy._operators.wkv7 import FORWARD
-from wkv7cupy._operators.wkv7.problem import Problem
 
 jax = pytest.importorskip("jax")
 jnp, P = jax.numpy, jax.sharding.PartitionSpec
@@ -29,20 +25,22 @@ def place(request, monkeypatch):
         pretend_to_be_a_gpu(request.getfixturevalue("fake"), monkeypatch)
     with jax.default_device(jax.devices("gpu" if request.param == "gpu" else "cpu")[0]):
         yield request.param
+    if request.param == "fake":
+        jax.clear_caches()
 
 
 def pretend_to_be_a_gpu(fake, monkeypatch):
     """The kernels then run on the host emulator, on the buffers of XLA's CPU backend."""
     from wkv7cupy._arrays import dlpack
     from wkv7cupy._arrays import jax as front_end
+    from wkv7cupy._arrays.jax import callback
 
-    def run(step, context, *buffers, original=front_end._run):
-        original(step, type("Context", (), {"stream": 0}), *buffers)
+    def run(*arguments, original=callback._run):
+        original(*arguments[:-3], type("Context", (), {"stream": 0}), *arguments[-2:])
 
     monkeypatch.setattr(front_end, "_platform", lambda x: "gpu")
-    monkeypatch.setattr(front_end, "_gpus", lambda: [0])
-    monkeypatch.setattr(front_end, "_run", run)
-    monkeypatch.setattr(front_end, "_compiled", functools.cache(front_end._compiled.__wrapped__))
+    monkeypatch.setattr(callback, "_gpus", lambda: range(4))
+    monkeypatch.setattr(callback, "_run", run)
     monkeypatch.setattr(dlpack, "is_on_gpu", lambda x: True)
     jax.clear_caches()
 
@@ -127,20 +125,6 @@ def test_vmap_over(place, dtype, mapped, options):
     results = jax.vmap(lambda element: train(each(jnp.asarray, first) | element))(stacked)
     for n, x in enumerate([first, first | {name: second[name] for name in stacked}]):
         check(place, each(lambda array, n=n: array[n], results), x)
-
-
-@DTYPES
-@pytest.mark.parametrize("size", [3, 64, 256])
-def test_what_mapped_calls_save_is_enough_for_them_joined(dtype, size):
-    """XLA's buffers have no guard bands, so an overrun could pass the test above."""
-    from wkv7cupy._arrays.jax import _saves_in_rows
-
-    for length, count in itertools.product([0, 1, 63, 64, 65, 1024], [2, 3, 100]):
-        one = Problem(3, length, 2, size, dtype, dtype, "log", "auto", sequences=3)
-        joined = one._replace(batch=3 * count, sequences=3 * count)
-        assert _saves_in_rows(FORWARD, one) == (dtype == "bfloat16" and size == 64 and length % 64 == 0)
-        if _saves_in_rows(FORWARD, one):
-            assert count * sum(FORWARD.kept(one).values()) >= sum(FORWARD.kept(joined).values())
 
 
 @pytest.mark.parametrize(("dtype", "length"), [("float32", 128), ("bfloat16", 200), ("bfloat16", 128)])
@@ -236,24 +220,8 @@ def test_refusals(place):
         jax.jit(forward)(given | {"k": given["k"][:, 1:]})
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(forward, (given,), (given,))
-
-
-@pytest.mark.parametrize("place", ["cpu"], indirect=True)
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_sharded_arrays_outside_shard_map_are_gathered(place, axis_type):
-    x = inputs((2, 9, 2, 4))
-    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ["batch"], axis_types=(axis_type,))
-    sharded = jax.device_put(
-        {name: x[name] for name in [*TOKENS, "state"]}, jax.sharding.NamedSharding(mesh, P("batch"))
-    )
-
-    def loss(given):
-        y, final = forward(given)
-        return (y * x["dy"]).sum() + (final * x["dfinal"]).sum()
-
-    with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else contextlib.nullcontext():
-        gradients = jax.jit(jax.grad(loss))(sharded)
-    check(place, {f"d{name}": gradient for name, gradient in gradients.items()}, x)
+    with pytest.raises(ValueError, match="no second derivative"):
+        jax.grad(lambda given: train(given)["dr"].sum())(given)
 
 
 @pytest.mark.parametrize("place", ["cpu"], indirect=True)

@@ -100,6 +100,13 @@ def check_gradient(x: Argument, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{x.name} has shape {x.shape}, but must have its result's shape {shape}")
 
 
+def check_saved(name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if found != shape:
+        raise ValueError(
+            f"{name} has shape {tuple(found)}, but this call's forward pass leaves {shape}: it is from another call"
+        )
+
+
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")

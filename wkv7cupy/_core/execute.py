@@ -140,15 +140,21 @@ def result_shapes(kind: Kind, operator: Operator, problem: Problem, arrays: Sequ
         if spec.when is not None and not spec.when(problem, given):
             continue
         if spec.role is Role.SAVED:
-            _, needed = lay_out("saved", operator.kept(problem))
-            shapes[spec.name] = (kind.saved_bytes(needed, kind.describe(arrays[0])[2]),), "uint8"
+            shapes[spec.name] = _saved_shape(kind, operator, problem, arrays[0]), "uint8"
         else:
             shapes[spec.name] = shape_of(spec, problem), getattr(problem, spec.dtype)
     return shapes
 
 
+def _saved_shape(kind: Kind, forward: Operator, problem: Problem, first: Any) -> tuple[int]:
+    _, needed = lay_out("saved", forward.kept(problem))
+    return (kind.saved_bytes(needed, kind.describe(first)[2]),)
+
+
 def prepare(kind: Any, operator: Operator, arrays: Sequence[Any], options: tuple) -> Task:
     problem = check(kind, operator, arrays, options)
+    if (forward := operator.forward) and (saved := arrays[len(forward.inputs)]) is not None:
+        checks.check_saved("saved", saved.shape, _saved_shape(kind, forward, problem, arrays[0]))
     integers = {}
     for place in operator.pools:
         pool, name = arrays[place], operator.inputs[place].label

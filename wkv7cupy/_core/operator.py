@@ -52,7 +52,7 @@ MASK = Array("mask", ("batch", "length"), role=Role.MASK, optional=True, aligned
 OFFSETS = Array("offsets", role=Role.OFFSETS, optional=True, label="cu_seqlens", aligned=False)
 SLOTS = Array("slots", ("sequences",), role=Role.SLOTS, optional=True, aligned=False)
 SAVE_TO = Array("save_to", ("batch", "length"), role=Role.SAVE_TO, optional=True, aligned=False)
-SAVED = Array("saved", ("batch",), role=Role.SAVED, optional=True, when=lambda problem, given: given["save"])
+SAVED = Array("saved", role=Role.SAVED, optional=True, when=lambda problem, given: given["save"])
 
 
 class Operator:
@@ -64,6 +64,7 @@ class Operator:
         pose: from the arguments by name and the options to the problem. It checks what is particular to the operator.
         plan: from the problem, the GPU and whether anything is saved, to the launches.
         on_cpu: from the problem and the inputs by name, to the results by name.
+        flops: from the problem to twice the multiply-adds of the operator's equations, whatever the kernels do.
         schema: the order of PyTorch's arguments, where stored programs need another than inputs, options, flags.
             `save_to` comes last, and may be left out.
     """
@@ -79,10 +80,11 @@ class Operator:
         pose: Callable[..., Problem],
         plan: Callable[[Problem, Device, bool], Plan],
         on_cpu: Callable[[Problem, Buffers], Mapping[str, Any]],
+        flops: Callable[[Problem], int] = lambda problem: 0,
         schema: Sequence[str] = (),
     ) -> None:
         self.name, self.inputs, self.options, self.results = name, tuple(inputs), dict(options), tuple(results)
-        self.flags, self.pose, self.plan, self.on_cpu = tuple(flags), pose, plan, on_cpu
+        self.flags, self.pose, self.plan, self.on_cpu, self.flops = tuple(flags), pose, plan, on_cpu, flops
         self.parameters = (*(x.name for x in inputs), *options, *flags)
         self.schema = tuple(schema) or tuple(sorted(self.parameters, key=lambda name: name == SAVE_TO.name))
         # Places among the inputs.
@@ -93,6 +95,7 @@ class Operator:
         self.forward: Operator | None = None
         self.backward: Operator | None = None
         self.kept: Callable[[Problem], dict[str, int]] = lambda problem: {}
+        self.spacing: Mapping[str, int] = {}
 
     def places(self, *roles: Role) -> tuple[int, ...]:
         return tuple(place for place, x in enumerate(self.inputs) if x.role in roles)
@@ -103,6 +106,7 @@ def differentiate(
     name: str,
     *,
     kept: Callable[[Problem], dict[str, int]],
+    spacing: Mapping[str, int] = {},
     plan: Callable[[Problem, Device, bool], Plan],
     on_cpu: Callable[[Problem, Buffers], Mapping[str, Any]],
 ) -> Operator:
@@ -110,6 +114,8 @@ def differentiate(
 
     It takes the forward pass's inputs, what that saved, and `dx` for each result `x`. It gives `dx` for each input `x`.
     `kept` is the bytes of each saved array. It gets no GPU, because tracing fixes sizes before one is known.
+    Each is [B T // spacing, H, bytes], with a `spacing` of 1 unless one is given. The n tokens of a row that starts at
+    token t use only the n // spacing entries from t // spacing on.
     """
 
     def incoming(x: Array) -> Array:
@@ -127,9 +133,10 @@ def differentiate(
         pose=forward.pose,
         plan=plan,
         on_cpu=on_cpu,
+        flops=lambda problem: 2 * forward.flops(problem),  # a product has a gradient for each operand
         schema=(*(x.name for x in forward.inputs), *forward.options, *(x.name for x in later)),
     )
-    forward.backward, forward.kept, backward.forward = backward, kept, forward
+    forward.backward, forward.kept, forward.spacing, backward.forward = backward, kept, spacing, forward
     return backward
 
 

@@ -1,6 +1,7 @@
 """The time mix: WKV7 with its gates, key norm, group norm and bonus."""
 
 from ..._core.operator import MASK, OFFSETS, SAVE_TO, SAVED, SLOTS, Array, Operator, differentiate
+from ..wkv7 import SPACING, flops
 from ..wkv7.problem import FINAL, POOL, STATE, TOKEN_AXES
 from . import cpu, plan
 from .plan import programs
@@ -19,8 +20,11 @@ FORWARD = Operator(
     pose=pose,
     plan=plan.forward,
     on_cpu=cpu.forward,
+    flops=flops,
 )
-BACKWARD = differentiate(FORWARD, "time_mix_backward", kept=plan.kept, plan=plan.backward, on_cpu=cpu.backward)
+BACKWARD = differentiate(
+    FORWARD, "time_mix_backward", kept=plan.kept, spacing=SPACING, plan=plan.backward, on_cpu=cpu.backward
+)
 ADVANCE = Operator(
     "time_mix_advance",
     inputs=(*INPUTS, POOL, MASK, OFFSETS, SLOTS, SAVE_TO),
@@ -29,5 +33,6 @@ ADVANCE = Operator(
     pose=pose,
     plan=plan.advance,
     on_cpu=cpu.advance,
+    flops=flops,
 )
 OPERATORS = (FORWARD, BACKWARD, ADVANCE)

@@ -3,9 +3,14 @@
 from ..._core.operator import MASK, OFFSETS, SAVE_TO, SAVED, SLOTS, Operator, differentiate
 from . import cpu, plan
 from .plan import programs
-from .problem import FINAL, LAST, MIX, MIXED, POOL, X, pose
+from .problem import FINAL, LAST, MIX, MIXED, POOL, Problem, X, pose
 
 __all__ = ["ADVANCE", "BACKWARD", "FORWARD", "OPERATORS", "programs"]
+
+
+def _flops(problem: Problem) -> int:
+    return 2 * problem.mixes * problem.batch * problem.length * problem.width
+
 
 FORWARD = Operator(
     "token_shift",
@@ -16,6 +21,7 @@ FORWARD = Operator(
     pose=pose,
     plan=plan.forward,
     on_cpu=cpu.forward,
+    flops=_flops,
 )
 BACKWARD = differentiate(FORWARD, "token_shift_backward", kept=lambda _: {}, plan=plan.backward, on_cpu=cpu.backward)
 ADVANCE = Operator(
@@ -26,5 +32,6 @@ ADVANCE = Operator(
     pose=pose,
     plan=plan.advance,
     on_cpu=cpu.advance,
+    flops=_flops,
 )
 OPERATORS = (FORWARD, BACKWARD, ADVANCE)

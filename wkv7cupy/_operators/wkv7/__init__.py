@@ -1,16 +1,37 @@
 """WKV7, with its backward pass, its form for a pool, its states over time, and the summaries that ranks exchange."""
 
+import math
 from functools import partial
 
-from ..._core.operator import MASK, OFFSETS, SAVE_TO, SAVED, SLOTS, Array, Operator, Role, differentiate
+from ..._core.operator import (
+    MASK,
+    OFFSETS,
+    SAVE_TO,
+    SAVED,
+    SLOTS,
+    Array,
+    Operator,
+    Problem,
+    Role,
+    differentiate,
+    shape_of,
+)
 from . import cpu, plan
 from .plan import programs
 from .problem import FINAL, POOL, STATE, TOKEN_AXES, A, B, K, R, V, W, pose
+from .split import CHECKPOINT_TOKENS
 
 __all__ = ["ADVANCE", "BACKWARD", "FORWARD", "OPERATORS", "STATES", "SUMMARIZE", "SUMMARIZE_ADJOINT", "programs"]
 
 _Y = Array("y", TOKEN_AXES)
 _SUMMARY = Array("summary", ("batch", "heads", "twice_size", "size"), "state_dtype")
+SPACING = {"checkpoints": CHECKPOINT_TOKENS}
+
+
+def flops(problem: Problem, products: int = 4) -> int:
+    """A token has four products the size of its state: S a, u bᵀ, v kᵀ and S r."""
+    return 2 * products * problem.batch * problem.length * math.prod(shape_of(STATE, problem)[1:])
+
 
 FORWARD = Operator(
     "forward",
@@ -21,8 +42,9 @@ FORWARD = Operator(
     pose=pose,
     plan=plan.forward,
     on_cpu=cpu.forward,
+    flops=flops,
 )
-BACKWARD = differentiate(FORWARD, "backward", kept=plan.kept, plan=plan.backward, on_cpu=cpu.backward)
+BACKWARD = differentiate(FORWARD, "backward", kept=plan.kept, spacing=SPACING, plan=plan.backward, on_cpu=cpu.backward)
 ADVANCE = Operator(
     "advance",
     inputs=(R, W, K, V, A, B, POOL, MASK, OFFSETS, SLOTS, SAVE_TO),
@@ -31,6 +53,7 @@ ADVANCE = Operator(
     pose=pose,
     plan=plan.advance,
     on_cpu=cpu.advance,
+    flops=flops,
 )
 STATES = Operator(
     "states",
@@ -40,6 +63,7 @@ STATES = Operator(
     pose=lambda given, decay, every: pose(given, decay, every=every),
     plan=plan.states,
     on_cpu=cpu.states,
+    flops=partial(flops, products=3),
     schema=("w", "k", "v", "a", "b", "state", "decay", "mask", "every"),
 )
 OPERATORS = (FORWARD, BACKWARD, ADVANCE, STATES)
