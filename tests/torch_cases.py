@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 
@@ -47,6 +48,14 @@ def differentiate(function, inputs):
     outputs = function(*inputs)
     outputs = [outputs] if isinstance(outputs, torch.Tensor) else [x for x in outputs if x is not None]
     return [*outputs, *torch.autograd.grad(outputs, inputs, cotangents(outputs))]
+
+
+def tensors(x, device="cpu"):
+    def convert(array):
+        is_bfloat16 = array.dtype.name == "bfloat16"
+        return torch.from_numpy(array.astype(np.float32)).bfloat16() if is_bfloat16 else torch.from_numpy(array.copy())
+
+    return {name: convert(array).to(device) for name, array in x.items()}
 
 
 def to_numpy(x):

@@ -46,7 +46,7 @@ def join(
 ) -> Arrays:
     """Make `count` calls as one. The `mapped` arrays, and the results, have a first axis of that length.
 
-    `xp` is `torch` or `jax.numpy`. What has no spec passes through as it is.
+    `xp` has NumPy's `broadcast_to` and `moveaxis`. What has no spec passes through as it is.
     """
     # Counted from the end, these hold for a shared state too.
     cuts = {name: crossing(spec, problem) for name, spec in specs.items()}

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..._core.execute import execute
 from ..._core.operator import Operator, Role
 from ..front_end import FrontEnd
 from . import operators
-from .tensors import Tensors, is_unobserved
+from .tensors import Tensors, is_unobserved, needs_gradient
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -39,10 +38,14 @@ class Torch(FrontEnd, Tensors):
 
     def call(self, operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Any]:
         unobserved = is_unobserved(arrays)
+        if not unobserved and any(hasattr(x, "device_mesh") for x in arrays):
+            import wkv7cupy._arrays.torch.dtensor as dtensor
+
+            return dtensor.call(self.call, operator, arrays, options)
         if operator.backward is not None:
             save = needs_gradient(operator, arrays) is not None
             if not unobserved:
-                return operators.dispatch(operator, arrays, (*options, save))
+                return operators.observed(operator, arrays, (*options, save))
             if save:
                 return operators.apply(operator, arrays, (*options, save))
             return execute(self, operator, arrays, (*options, save))
@@ -51,7 +54,7 @@ class Torch(FrontEnd, Tensors):
                 return (
                     execute(self, operator, arrays, options)
                     if unobserved
-                    else operators.dispatch(operator, arrays, options)
+                    else operators.observed(operator, arrays, options)
                 )
         if name := needs_gradient(operator, arrays):
             raise ValueError(f"{name} requires a gradient, but {operator.name} has none: use torch.no_grad()")
@@ -72,23 +75,6 @@ def autocast(operator: Operator, arrays: Sequence[Any]) -> Sequence[Any]:
         x.to(dtype) if isinstance(x, Tensor) and x.dtype in castable.get(spec.role, ()) else x
         for spec, x in zip(operator.inputs, arrays)
     ]
-
-
-def needs_gradient(operator: Operator, arrays: Sequence[Tensor | None]) -> str | None:
-    """Return the name of an input that does, if any."""
-    # PyTorch would take an operator with no forward derivative for a constant.
-    if forward_ad._current_level >= 0 and any(isinstance(x, Tensor) and _has_tangent(x) for x in arrays):
-        raise NotImplementedError("wkv7cupy has no forward-mode derivative: use torch.autograd.grad or backward()")
-    if torch.is_grad_enabled():
-        for place in operator.differentiable + operator.pools:
-            x = arrays[place]
-            if isinstance(x, Tensor) and x.requires_grad:
-                return operator.inputs[place].label or operator.inputs[place].name
-    return None
-
-
-def _has_tangent(x: Tensor) -> bool:
-    return forward_ad.unpack_dual(x).tangent is not None
 
 
 KIND = Torch()

@@ -4,12 +4,14 @@ A registered operator returns tensors only, so a result that does not exist is a
 arguments, since a traced graph can be run on others than it was traced with.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils import flop_counter
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ... import _operators
 from ..._core.execute import check, execute, result_shapes
@@ -21,10 +23,21 @@ _SCHEMA_TYPES = {str: "str", bool: "bool", int: "SymInt", float: "float"}
 _functions: dict[Operator, Any] = {}
 
 
+def observed(operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Tensor]:
+    """Call in the form that a transform needs, or else any other observer."""
+    if torch._C._are_functorch_transforms_active():
+        import wkv7cupy._arrays.torch.transforms as transforms  # which loads Dynamo
+
+        return transforms.call(operator, arrays, options)
+    return dispatch(operator, arrays, options)
+
+
 def dispatch(operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Tensor]:
     """Call the registered operator."""
     problem = check(TENSORS, operator, arrays, options)  # its own complaints about a wrong type would be obscure
     given = dict(zip(operator.parameters, (*arrays, *options)))
+    if not torch.compiler.is_compiling():
+        _update_flop_counters()
     results = getattr(torch.ops.wkv7cupy, operator.name).default(*[given[name] for name in operator.schema])
     named = zip(operator.results, results if len(operator.results) > 1 else [results])
     return {spec.name: x for spec, x in named if spec.when is None or spec.when(problem, given)}
@@ -100,7 +113,7 @@ def _exportable(length: Any) -> Any:
     return length
 
 
-def _keep(operator: Operator, ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+def keep(operator: Operator, ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
     arrays, options = _split(operator, inputs)
     *results, saved = output
     ctx.options = options
@@ -109,7 +122,9 @@ def _keep(operator: Operator, ctx: Any, inputs: Sequence[Any], output: Sequence[
     ctx.mark_non_differentiable(*(x for x in results if x is not None and x.dim() == 1))  # those that do not exist
 
 
-def _differentiate(operator: Operator, ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+def differentiate(
+    operator: Operator, ctx: Any, *incoming: Tensor | None, through: Callable[..., dict] | None = None
+) -> tuple[Tensor | None, ...]:
     *arrays, saved = ctx.saved_tensors
     backward, options = operator.backward, ctx.options[: len(operator.options)]
     assert backward is not None
@@ -119,7 +134,7 @@ def _differentiate(operator: Operator, ctx: Any, *incoming: Tensor | None) -> tu
             gradient = arrays[0].new_zeros(shape_of(spec, check(TENSORS, operator, arrays, ctx.options)))
         given.append(None if gradient is None or gradient.dim() == 1 else gradient)
     direct = is_unobserved(given) and not torch.is_grad_enabled() and not _is_batched(incoming)
-    gradients = (run if direct else dispatch)(backward, given, options)
+    gradients = (through or (run if direct else observed))(backward, given, options)
     wanted = {operator.inputs[place].name for place in operator.differentiable if arrays[place] is not None}
     return tuple(gradients[f"d{name}"] if name in wanted else None for name in operator.schema)
 
@@ -131,8 +146,26 @@ def _is_batched(gradients: Sequence[Tensor | None]) -> bool:
 
 def _undispatched(operator: Operator, ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
     results = execute(TENSORS, operator, arguments[: len(operator.inputs)], arguments[len(operator.inputs) :])
-    _keep(operator, ctx, arguments, output := [results.get(spec.name) for spec in operator.results])
+    keep(operator, ctx, arguments, output := [results.get(spec.name) for spec in operator.results])
     return tuple(output[:-1])
+
+
+def _flops(operator: Operator, *arguments: Any, out_val: Any = None) -> int:
+    return operator.flops(check(TENSORS, operator, *_split(operator, arguments)))
+
+
+def _update_flop_counters() -> None:
+    """A counter copies the formulas when it is made, which may be before the first call has registered these."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(counter := getattr(mode, "counter", mode), flop_counter.FlopCounterMode):
+            counter.flop_registry = flop_counter.flop_registry | counter.flop_registry
+
+
+def _refuse_vmap(operator: Operator, *_: Any) -> NoReturn:
+    raise RuntimeError(
+        f"{operator.name} works in place, so cannot run under vmap: fold the mapped axis into the batch, or use the "
+        "call that returns its state"
+    )
 
 
 def _register(operator: Operator) -> None:
@@ -144,11 +177,14 @@ def _register(operator: Operator) -> None:
         schema=_schema(operator),
     )
     registered.register_fake(lambda *arguments: _fake(operator, *arguments))
+    flop_counter.register_flop_formula(getattr(torch.ops.wkv7cupy, operator.name), True)(partial(_flops, operator))
+    if operator.pools:
+        registered.register_vmap(partial(_refuse_vmap, operator))
     if operator.forward:
         registered.register_autograd(refuse_second_derivative)
     if operator.backward:
-        registered.register_autograd(partial(_differentiate, operator), setup_context=partial(_keep, operator))
-        methods = {"forward": partial(_undispatched, operator), "backward": partial(_differentiate, operator)}
+        registered.register_autograd(partial(differentiate, operator), setup_context=partial(keep, operator))
+        methods = {"forward": partial(_undispatched, operator), "backward": partial(differentiate, operator)}
         members = {name: staticmethod(method) for name, method in methods.items()}
         _functions[operator] = type(f"wkv7cupy_{operator.name}", (torch.autograd.Function,), members)
 

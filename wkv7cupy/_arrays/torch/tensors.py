@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..._core.checks import CPU, FLOAT_TYPES, INTEGER_TYPES, META, Description
 from ..._core.kind import EagerKind
+from ..._core.operator import Operator
 from ..dlpack import view_memory
 
 if torch.__version__ < "2.5":
@@ -95,6 +97,27 @@ def is_unobserved(arrays: Sequence[Any]) -> bool:
         and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
     )
+
+
+def needs_gradient(operator: Operator, arrays: Sequence[Tensor | None]) -> str | None:
+    """Return the name of an input that does, if any."""
+    # PyTorch would take an operator with no forward derivative for a constant.
+    if forward_ad._current_level >= 0 and any(isinstance(x, Tensor) and _has_tangent(x) for x in arrays):
+        refuse_forward_mode()
+    if torch.is_grad_enabled():
+        for place in operator.differentiable + operator.pools:
+            x = arrays[place]
+            if isinstance(x, Tensor) and x.requires_grad:
+                return operator.inputs[place].label or operator.inputs[place].name
+    return None
+
+
+def refuse_forward_mode(*_: Any) -> NoReturn:
+    raise NotImplementedError("wkv7cupy has no forward-mode derivative: use torch.autograd.grad or backward()")
+
+
+def _has_tangent(x: Tensor) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None
 
 
 def _is_stored(x: Tensor) -> bool:

@@ -1,0 +1,71 @@
+"""DTensors. Each rank makes an ordinary call on its own sequences and heads, so what that saves never leaves it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from ..._core import cuts
+from ..._core.execute import check
+from ..._core.operator import Array, Operator, Problem, Role, shape_of
+from .tensors import TENSORS
+
+
+def call(local_call: Callable[..., dict], operator: Operator, arrays: Sequence[Any], options: tuple) -> dict:
+    if operator.pools:
+        raise TypeError(
+            f"an input is a DTensor, but {operator.name} works in place on one device's pool: pass each rank's own "
+            "tensors, from to_local(), or use the call that returns its state"
+        )
+    problem = check(TENSORS, operator, arrays, options)
+    given = [(spec, x) for spec, x in zip(operator.inputs, arrays) if x is not None]
+    sharded = [(spec, x) for spec, x in given if isinstance(x, DTensor)]
+    mesh = sharded[0][1].device_mesh
+    for spec, x in given:
+        _check_mesh(spec, x, sharded[0][0], mesh)
+    chosen = [_cut_of(sharded, problem, axis) for axis in range(mesh.ndim)]
+
+    def placements(spec: Array, shape: Sequence[int], uncut: Any = Replicate()) -> tuple:  # noqa: B008 (it is frozen)
+        crossing = cuts.crossing(spec, problem, shape)
+        return tuple(
+            Replicate() if not cut else Shard(crossing.index(cut)) if cut in crossing else uncut for cut in chosen
+        )
+
+    def local(spec: Array, x: Any) -> Any:
+        if x is None or (spec.role is Role.OFFSETS and not isinstance(x, DTensor)):
+            return x
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
+        if x.placements != (wanted := placements(spec, x.shape)):
+            x = x.redistribute(mesh, wanted)
+        return x.to_local(grad_placements=placements(spec, x.shape, Partial()))
+
+    def whole(spec: Array, x: Tensor) -> Tensor:
+        shape = torch.Size(shape_of(spec, problem))
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(x, mesh, placements(spec, shape), run_check=False, shape=shape, stride=stride)
+
+    results = local_call(operator, [local(spec, x) for spec, x in zip(operator.inputs, arrays)], options)
+    return {
+        spec.name: whole(spec, results[spec.name]) for spec in operator.results if spec.name in results and spec.axes
+    }
+
+
+def _check_mesh(spec: Array, x: Tensor, first: Array, mesh: Any) -> None:
+    name, other = spec.label or spec.name, first.label or first.name
+    if isinstance(x, DTensor) and x.device_mesh != mesh:
+        raise ValueError(f"{name} is on {x.device_mesh} and {other} on {mesh}, but a call uses one device mesh")
+    if not isinstance(x, DTensor) and spec.role not in (Role.MASK, Role.OFFSETS):
+        raise TypeError(f"{name} is a plain tensor and {other} a DTensor, but only mask and cu_seqlens may stay plain")
+
+
+def _cut_of(sharded: Sequence[tuple[Array, Any]], problem: Problem, axis: int) -> str | None:
+    """What an axis of the mesh divides: what it does in the first input that is sharded at a cut."""
+    for spec, x in sharded:
+        if type(placement := x.placements[axis]) is Shard and (
+            cut := cuts.crossing(spec, problem, x.shape)[placement.dim]
+        ):
+            return cut
+    return None
