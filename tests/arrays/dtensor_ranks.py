@@ -1,5 +1,6 @@
 """What each rank does in test_torch_dtensor.py, under the rules of ranks.py."""
 
+import fake_cupy
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_cases import assert_close, assert_equal, tensors
 
 import wkv7cupy
+from wkv7cupy._arrays.torch.tensors import Tensors
 
 
 class Collectives(TorchDispatchMode):
@@ -52,7 +54,8 @@ def train(x, function=outputs):
 def matches_one_process(group, operator, letters, shape=(5, 6, 5, 4), device="cpu", plain=(), wrap=None, **options):
     """The gradient of an input that the cut does not cross needs one sum. Nothing else may be sent."""
     mesh, x = mesh_of(group, device, len(letters)), tensors(inputs(operator, shape, **options), device)
-    x = each(lambda array: array.double() if array.is_floating_point() and device == "cpu" else array, x)
+    exact = "dtype" not in options
+    x = each(lambda array: array.double() if array.is_floating_point() and exact else array, x)
     given, want = spread(x, mesh, letters, plain), train(x)
     if wrap:
         got = train(given, wrap(outputs))
@@ -64,7 +67,7 @@ def matches_one_process(group, operator, letters, shape=(5, 6, 5, 4), device="cp
             got[f"d{name}"] = got[f"d{name}"].redistribute(placements=given[name].placements)
     found = [array.full_tensor() for array in got.values()]
 
-    assert_close(found, want.values(), 1e-12 if device == "cpu" else 1e-2)
+    assert_close(found, want.values(), 1e-12 if exact else 2e-5)
     assert got["final"].placements == given["dfinal"].placements or letters == "N"
     if set(letters) <= set("BH"):
         assert wrap or passes.names == []
@@ -72,6 +75,16 @@ def matches_one_process(group, operator, letters, shape=(5, 6, 5, 4), device="cp
         assert wrap or sums.names == ["all_reduce"] * len(uncut)
     else:
         assert "all_gather_into_tensor" in passes.names
+
+
+def on_a_fake_gpu(group, scenario):
+    """There a forward pass saves bytes whose size and layout follow from the rank's own part."""
+    with pytest.MonkeyPatch.context() as patch:
+        fake = fake_cupy.install(patch)
+        patch.setattr(Tensors, "describe", lambda self, x, original=Tensors.describe: (*original(self, x)[:2], 0))
+        patch.setattr(Tensors, "stream", lambda self, device: 0)
+        scenario(group)
+    assert fake.machine.launched
 
 
 def compiled(function):
@@ -119,6 +132,9 @@ def refusals(group):
         outputs(given | {"mix": x["mix"]})
     with pytest.raises(ValueError, match=r"mask has shape \(1, 2\)"):  # one rank's rows, where all are needed
         outputs(given | {"mask": torch.ones(1, 2)})
+    for wrapped in differentiable(given), {"mix": given["mix"]}:
+        with pytest.raises(TypeError, match=r"is a DTensor, but .* under torch\.func"):
+            torch.func.grad(lambda wrapped: outputs(given | wrapped)["final"].sum())(wrapped)
     named = DeviceMesh.from_group(group or dist.group.WORLD, "cpu", mesh_dim_names=("other",))
     with pytest.raises(ValueError, match="one device mesh"):
         outputs(given | {"mix": DTensor.from_local(x["mix"], named, [Replicate()])})

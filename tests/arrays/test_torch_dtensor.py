@@ -30,13 +30,17 @@ ON_THREE = {
     **sharded(2, "T", masked=True),
     **sharded(3, "N", ["mix"]),
     **sharded(2, "B", ["mix"], wrap=dtensor_ranks.checkpointed),
-    **sharded(2, "B", ["mix"], shape=(4, 6, 5, 4), wrap=dtensor_ranks.compiled),
+    **sharded(2, "B", ["mix"], wrap=dtensor_ranks.compiled),
     "other placements": (2, dtensor_ranks.other_placements_are_brought_into_line),
     "states and a list": (3, dtensor_ranks.states_and_a_list_of_offsets),
     "refusals": (3, dtensor_ranks.refusals),
 }
-TILES = {"device": "cuda", "dtype": "bfloat16", "shape": (3, 100, 3, 64)}
-SHARING_A_GPU = sharded(2, "B", **TILES) | sharded(2, "H", **TILES)
+TILES = {"dtype": "bfloat16", "shape": (3, 100, 3, 64)}
+ON_THREE |= {
+    name: (count, partial(dtensor_ranks.on_a_fake_gpu, scenario=scenario))
+    for name, (count, scenario) in (sharded(2, "B", ["mix"], **TILES) | sharded(2, "H", ["wkv7"], **TILES)).items()
+}
+SHARING_A_GPU = sharded(2, "B", device="cuda", **TILES) | sharded(2, "H", device="cuda", **TILES)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,17 @@
 """`torch.func` and the flop counter: on the CPU, on the fake GPU, where the kernels keep arrays, and on a real one."""
 
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from any_operator import OPERATORS, WEIGHTS, differentiable, inputs, outputs
-from calls import each, output_of, start_python
+from calls import each
 from host import pools
 from test_torch_fake_gpu import gpu  # noqa: F401 (a fixture)
 from torch import func, nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils import flop_counter
 from torch_cases import assert_close, assert_equal, random, tensors
 
 import wkv7cupy
@@ -178,6 +179,21 @@ def test_a_mapped_backward_pass_reads_what_the_kernels_kept(device, operator, dt
 
 
 @on_kernels
+@pytest.mark.parametrize(("outer", "inner"), [("mask", "v"), ("v", "mask"), ("w0", "dout"), ("dout", "w0")])
+def test_nested_levels_agree_on_what_was_kept(device, outer, inner):
+    x, other = (tensors(inputs("mix", (1, 70, 1, 64), "bfloat16", seed=seed), device) for seed in (0, 1))
+    x["mask"], other["mask"] = random((2, 1, 70), device) > -1
+
+    def over(name, function):
+        return lambda x: mapped(function, [x, x | {name: other[name]}], x.keys() - {name})[0]
+
+    def loop(name, function):
+        return lambda x: looped(function, [x, x | {name: other[name]}])
+
+    assert_close(over(outer, over(inner, with_func))(x), loop(outer, loop(inner, with_autograd))(x), 2e-5)
+
+
+@on_kernels
 def test_mapping_only_the_backward_pass(device):
     x = tensors(inputs("mix", (1, 100, 1, 64), "bfloat16"), device)
     results, backward = func.vjp(lambda given: outputs(x | given)["out"], differentiable(x))
@@ -245,16 +261,14 @@ def test_the_flop_counter(operator):
     forward = int(np.prod(SMALL)) * (2 * len(x["mix"]) if operator == "shift" else 8 * SMALL[3])
     served = partial(pools.call, x | {"pool": x.get("state", x.get("last")).clone()}, view=lambda pool: pool)
     for function, want in [(partial(outputs, x), 1), (served, 1), (partial(with_autograd, x), 3)]:
-        with FlopCounterMode(display=False) as counter:
+        with flop_counter.FlopCounterMode(display=False) as counter:
             function()
         assert counter.get_total_flops() == want * forward
 
 
 def test_a_flop_counter_may_be_older_than_the_first_call():
-    program = (
-        "import torch, torch.utils.flop_counter, wkv7cupy\n"
-        "with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:\n"
-        "    wkv7cupy.token_shift(torch.ones(1, 3, 5), torch.ones(1, 5))\n"
-        "assert counter.get_total_flops() == 30"
-    )
-    output_of(start_python("-c", program))
+    with mock.patch.object(flop_counter, "flop_registry", {}):
+        counter = flop_counter.FlopCounterMode(display=False)
+    with counter:
+        wkv7cupy.token_shift(torch.ones(1, 3, 5), torch.ones(1, 5))
+    assert counter.get_total_flops() == 30

@@ -15,7 +15,7 @@ from ..._core.execute import execute
 from ..._core.operator import Operator, Role
 from ..front_end import FrontEnd
 from . import operators
-from .tensors import Tensors, is_unobserved, needs_gradient
+from .tensors import Tensors, has_dtensor, is_unobserved, needs_gradient
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -38,7 +38,7 @@ class Torch(FrontEnd, Tensors):
 
     def call(self, operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Any]:
         unobserved = is_unobserved(arrays)
-        if not unobserved and any(hasattr(x, "device_mesh") for x in arrays):
+        if not unobserved and has_dtensor(arrays):
             import wkv7cupy._arrays.torch.dtensor as dtensor
 
             return dtensor.call(self.call, operator, arrays, options)

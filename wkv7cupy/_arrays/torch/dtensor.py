@@ -1,5 +1,7 @@
 """DTensors. Each rank makes an ordinary call on its own sequences and heads, so what that saves never leaves it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from ..._core import cuts
 from ..._core.execute import check
 from ..._core.operator import Array, Operator, Problem, Role, shape_of
-from .tensors import TENSORS
+from .tensors import TENSORS, refuse_transformed_dtensor
 
 
 def call(local_call: Callable[..., dict], operator: Operator, arrays: Sequence[Any], options: tuple) -> dict:
@@ -19,6 +21,8 @@ def call(local_call: Callable[..., dict], operator: Operator, arrays: Sequence[A
             f"an input is a DTensor, but {operator.name} works in place on one device's pool: pass each rank's own "
             "tensors, from to_local(), or use the call that returns its state"
         )
+    if torch._C._are_functorch_transforms_active():
+        refuse_transformed_dtensor()
     problem = check(TENSORS, operator, arrays, options)
     given = [(spec, x) for spec, x in zip(operator.inputs, arrays) if x is not None]
     sharded = [(spec, x) for spec, x in given if isinstance(x, DTensor)]
@@ -27,7 +31,7 @@ def call(local_call: Callable[..., dict], operator: Operator, arrays: Sequence[A
         _check_mesh(spec, x, sharded[0][0], mesh)
     chosen = [_cut_of(sharded, problem, axis) for axis in range(mesh.ndim)]
 
-    def placements(spec: Array, shape: Sequence[int], uncut: Any = Replicate()) -> tuple:  # noqa: B008 (it is frozen)
+    def placements(spec: Array, shape: Sequence[int], uncut: Any) -> tuple:
         crossing = cuts.crossing(spec, problem, shape)
         return tuple(
             Replicate() if not cut else Shard(crossing.index(cut)) if cut in crossing else uncut for cut in chosen
@@ -38,19 +42,18 @@ def call(local_call: Callable[..., dict], operator: Operator, arrays: Sequence[A
             return x
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
-        if x.placements != (wanted := placements(spec, x.shape)):
+        if x.placements != (wanted := placements(spec, x.shape, Replicate())):
             x = x.redistribute(mesh, wanted)
         return x.to_local(grad_placements=placements(spec, x.shape, Partial()))
 
     def whole(spec: Array, x: Tensor) -> Tensor:
         shape = torch.Size(shape_of(spec, problem))
-        stride = torch.empty(shape, device="meta").stride()
-        return DTensor.from_local(x, mesh, placements(spec, shape), run_check=False, shape=shape, stride=stride)
+        placed, stride = placements(spec, shape, Replicate()), torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(x, mesh, placed, run_check=False, shape=shape, stride=stride)
 
     results = local_call(operator, [local(spec, x) for spec, x in zip(operator.inputs, arrays)], options)
-    return {
-        spec.name: whole(spec, results[spec.name]) for spec in operator.results if spec.name in results and spec.axes
-    }
+    wanted = [spec for spec in operator.results if spec.name in results and spec.role is not Role.SAVED]
+    return {spec.name: whole(spec, results[spec.name]) for spec in wanted}
 
 
 def _check_mesh(spec: Array, x: Tensor, first: Array, mesh: Any) -> None:
@@ -64,8 +67,7 @@ def _check_mesh(spec: Array, x: Tensor, first: Array, mesh: Any) -> None:
 def _cut_of(sharded: Sequence[tuple[Array, Any]], problem: Problem, axis: int) -> str | None:
     """What an axis of the mesh divides: what it does in the first input that is sharded at a cut."""
     for spec, x in sharded:
-        if type(placement := x.placements[axis]) is Shard and (
-            cut := cuts.crossing(spec, problem, x.shape)[placement.dim]
-        ):
+        placement = x.placements[axis]
+        if type(placement) is Shard and (cut := cuts.crossing(spec, problem, x.shape)[placement.dim]):
             return cut
     return None

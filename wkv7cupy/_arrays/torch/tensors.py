@@ -99,6 +99,14 @@ def is_unobserved(arrays: Sequence[Any]) -> bool:
     )
 
 
+def has_dtensor(arrays: Sequence[Any]) -> bool:
+    return any(hasattr(x, "device_mesh") for x in arrays)  # importing the class takes seconds
+
+
+def refuse_transformed_dtensor() -> NoReturn:
+    raise TypeError("an input is a DTensor, but wkv7cupy takes none under torch.func: use torch.autograd")
+
+
 def needs_gradient(operator: Operator, arrays: Sequence[Tensor | None]) -> str | None:
     """Return the name of an input that does, if any."""
     # PyTorch would take an operator with no forward derivative for a constant.

@@ -4,7 +4,7 @@ Under `vmap`, a forward pass joins its elements and saves what that one call nee
 pass sees the same inputs, so it joins them in the same way.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -19,12 +19,11 @@ from ..._core.cuts import Arrays
 from ..._core.execute import check
 from ..._core.operator import Operator
 from . import operators
-from .tensors import TENSORS, needs_gradient, refuse_forward_mode
+from .tensors import TENSORS, has_dtensor, needs_gradient, refuse_forward_mode, refuse_transformed_dtensor
 
 _Results = tuple[Tensor | None, ...]
-_ARRAY_FUNCTIONS = SimpleNamespace(
-    broadcast_to=torch.broadcast_to, moveaxis=torch.movedim
-)  # its alias cannot be mapped
+# `torch.moveaxis` has no rule for `vmap`.
+_ARRAY_FUNCTIONS = SimpleNamespace(broadcast_to=torch.broadcast_to, moveaxis=torch.movedim)
 
 
 def call(operator: Operator, arrays: Sequence[Any], options: tuple, inner_gradient: bool = False) -> dict[str, Tensor]:
@@ -50,6 +49,8 @@ def _in_order(operator: Operator, results: Arrays) -> _Results:
 
 def _forward(operator: Operator, *arguments: Any) -> _Results:
     count = len(operator.inputs)
+    if has_dtensor(arguments):  # which the transforms' wrappers hid until now
+        refuse_transformed_dtensor()
     return _in_order(operator, operators.dispatch(operator, arguments[:count], arguments[count:]))
 
 
@@ -66,7 +67,7 @@ def _backward(operator: Operator, ctx: Any, *incoming: Tensor | None) -> _Result
     return operators.differentiate(operator, ctx, *incoming, through=call)
 
 
-def _vmap(operator: Operator, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[_Results, int | tuple]:
+def _vmap(operator: Operator, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[_Results, tuple]:
     count, forward, options = info.batch_size, operator.forward or operator, arguments[len(operator.inputs) :]
     given = [(spec.name, x, axis) for spec, x, axis in zip(operator.inputs, arguments, axes) if x is not None]
     arrays = {name: x if axis is None else x.movedim(axis, 0) for name, x, axis in given}
@@ -74,31 +75,40 @@ def _vmap(operator: Operator, info: Any, axes: Sequence[int | None], *arguments:
     problem = checks.check(operator, [_element(arrays.get(x.name), x.name in mapped) for x in operator.inputs], options)
 
     # A gradient inside this `vmap` is each element's own, even that of an input which they share.
-    differentiated = operator.forward or (operator.backward and options[-1])
-    own = {forward.inputs[place].name for place in forward.differentiable if differentiated} & arrays.keys()
-    was_mapped = mapped & {spec.name for spec in forward.inputs}
-    cut = cuts.joint(forward, problem, was_mapped | own)
-    if operator.forward:
-        arrays |= {name: arrays[name].expand(count, *arrays[name].shape) for name in own - mapped}
-        mapped |= own
-        if cut and not was_mapped:  # as in `jacrev`: the forward pass ran alone, so must be repeated
-            arrays.pop("saved", None)
+    inner_gradient = bool(operator.forward or (operator.backward and options[-1]))
+    own = {forward.inputs[place].name for place in forward.differentiable if inner_gradient} & arrays.keys()
+    cut = cuts.joint(forward, problem, mapped | own)
 
     def run(arrays: Arrays) -> Arrays:
-        return call(operator, [arrays.get(spec.name) for spec in operator.inputs], options, bool(differentiated))
+        return call(operator, [arrays.get(spec.name) for spec in operator.inputs], options, inner_gradient)
 
-    if cut:
+    def run_all(arrays: Arrays, mapped: set[str]) -> Arrays:
+        if cut is None:
+            return _loop(run, arrays, mapped, count)
         specs = {spec.name: spec for spec in (*operator.inputs, *operator.results)}
-        results = cuts.join(_ARRAY_FUNCTIONS, run, arrays, mapped, count, cut, specs, problem)
+        return cuts.join(_ARRAY_FUNCTIONS, run, arrays, mapped, count, cut, specs, problem)
+
+    if not operator.forward:
+        results = run_all(arrays, mapped)
     else:
-        elements = {name: arrays[name].unbind() for name in mapped}
-        each = [run(arrays | {name: elements[name][n] for name in mapped}) for n in range(count)]
-        results = {name: torch.stack([one[name] for one in each]) for name in each[0]}
-    for name in own if operator.forward else ():
-        if results[f"d{name}"].shape != arrays[name].shape:  # a shared state, of which each sequence got a copy
-            results[f"d{name}"] = results[f"d{name}"].sum(1).reshape(arrays[name].shape)
-    has_axis = {name: 0 for name in results if name != "saved" or not cut}
+        if mapped.isdisjoint(spec.name for spec in forward.inputs):
+            arrays.pop("saved", None)  # as in `jacrev`, the forward pass ran alone, so it must be repeated
+        arrays |= {name: arrays[name].expand(count, *arrays[name].shape) for name in own - mapped}
+        gradients = run_all(arrays, mapped | own)
+        results = {f"d{name}": _summed(gradients[f"d{name}"], arrays[name].shape) for name in own}
+    has_axis = {name: 0 for name in results if name != "saved" or cut is None}
     return _in_order(operator, results), _in_order(operator, has_axis)
+
+
+def _loop(run: Callable[[Arrays], Arrays], arrays: Arrays, mapped: set[str], count: int) -> Arrays:
+    elements = {name: arrays[name].unbind() for name in mapped}
+    each = [run(arrays | {name: elements[name][n] for name in mapped}) for n in range(count)]
+    return {name: torch.stack([results[name] for results in each]) for name in each[0]}
+
+
+def _summed(gradient: Tensor, shape: torch.Size) -> Tensor:
+    """To join an element's shared state, each of its sequences got a copy."""
+    return gradient if gradient.shape == shape else gradient.sum(1).reshape(shape)
 
 
 def _element(x: Tensor | None, is_mapped: bool) -> checks.Description | None:
@@ -110,10 +120,9 @@ def _element(x: Tensor | None, is_mapped: bool) -> checks.Description | None:
 
 def _function(operator: Operator) -> Any:
     methods: dict[str, Any] = {"forward": _forward, "setup_context": _keep, "backward": _backward, "vmap": _vmap}
-    members = {name: staticmethod(partial(method, operator)) for name, method in methods.items()}
-    return type(
-        f"wkv7cupy_{operator.name}", (torch.autograd.Function,), members | {"jvp": staticmethod(refuse_forward_mode)}
-    )
+    members: dict[str, Any] = {name: staticmethod(partial(method, operator)) for name, method in methods.items()}
+    members["jvp"] = staticmethod(refuse_forward_mode)
+    return type(f"wkv7cupy_{operator.name}", (torch.autograd.Function,), members)
 
 
 _FUNCTIONS = {
