@@ -116,9 +116,8 @@ def _backward(step: Step, residuals: tuple, incoming: Arrays) -> tuple:
     (arrays, kept), forward = residuals, step.operator
     assert forward.backward is not None
     given = (*arrays, None, *(incoming.get(spec.name) for spec in forward.results[:-1]))
-    gradients = _run(
-        step._replace(operator=forward.backward, options=step.options[: len(forward.options)]), given, kept
-    )
+    step = step._replace(operator=forward.backward, options=step.options[: len(forward.options)])
+    gradients = _run(step, given, kept)
     return (tuple(gradients.get(f"d{spec.name}") for spec in forward.inputs),)
 
 

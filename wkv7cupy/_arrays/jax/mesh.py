@@ -59,9 +59,8 @@ def vary(tree: Any, like: Any) -> Any:
 
 
 def _newer(name: str) -> Any:
-    return getattr(
-        jax.sharding if hasattr(jax.sharding, name) else importlib.import_module("jax.experimental.shard"), name
-    )
+    module = jax.sharding if hasattr(jax.sharding, name) else importlib.import_module("jax.experimental.shard")
+    return getattr(module, name)
 
 
 def _varying_axes(x: Any) -> frozenset[str]:

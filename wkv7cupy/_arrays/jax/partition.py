@@ -38,9 +38,8 @@ def divide(step: Step, inputs: Arrays, module: Any) -> Arrays:
 
     def factors_of(name: str, shape: tuple[int, ...], levels: Sequence[int]) -> Factors:
         crossing = cuts.crossing(specs[name], problem, shape[len(levels) :])
-        return *(f"level{level}" for level in levels), *(
-            cut if by_rows or cut != SEQUENCES else None for cut in crossing
-        )
+        allowed = (cut if by_rows or cut != SEQUENCES else None for cut in crossing)
+        return *(f"level{level}" for level in levels), *allowed
 
     names = [name for name in specs if name in inputs]  # the tokens first
     given = [factors_of(name, inputs[name].shape, step.levels_of(name)) for name in names]
