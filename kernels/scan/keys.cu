@@ -5,7 +5,7 @@
 //
 //   project    the dot products of S with dy and x, of dS with u and v, and of those vectors with one another
 //   carry      dS back through the chunk
-//   finish     a producer for each channel steps the dot products into gradients (common/key_column.cuh)
+//   finish     a producer for each channel steps the dot products into gradients (scan/key_column.cuh)
 //
 // With P_t the product of a chunk's decays through token t, P_(>t) that of those after it and P that of them all:
 //
@@ -13,7 +13,7 @@
 //   back      dS ← dS P + Σ_t x_t (a_t P_(t-1)) + dy_t (r_t P_t)
 //
 // Nothing is ever divided by a decay.
-#include "common/key_column.cuh"
+#include "scan/key_column.cuh"
 #include "scan/staging.cuh"
 #include "common/visits.cuh"
 
@@ -214,7 +214,7 @@ DEVICE void write(T* channel, const Tokens& tokens, const float (&gradient)[CHUN
 DEVICE void finish(const Call& call, const Tokens& tokens, Stage& chunk, int first_key) {
   int column = own_column(), channel = first_key + column;
   if (column >= OWNED || channel >= N) return;
-  KeyColumn<CHUNK, CHUNK> key;
+  KeyColumn<CHUNK> key;
   auto load = [&] {
     UNROLL
     for (int t = 0; t < CHUNK; t++) {

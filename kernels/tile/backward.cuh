@@ -161,6 +161,7 @@ struct Backward {
     ChunkDecays decays = read_decays(call, tokens, slot.w, warp, 16 * warp);
     sync_group<BLOCKS>();
     if (!strong) return gradients.finish_mild(operands, decays, from.dM);
+    fetch_again(call, tokens, slot.keys, warp);
     gradients.finish_strong(from.dM);
   }
 

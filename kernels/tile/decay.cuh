@@ -6,7 +6,7 @@
 //   strong chunk    R = r P_t    A = a P_(t-1)    B = b P / P_t    K = k P / P_t
 //
 // A chunk is mild when every d is above 2^-5, as in any RWKV-7 model, so that 1 / P_t stays below 2^80. In a strong
-// chunk P / P_t is multiplied out and nothing is divided, which is slower but holds down to d = 0.
+// chunk P / P_t is multiplied out and nothing is divided, which is slower but holds down to d = 0 (tile/strong.cuh).
 //
 // The kernel includes its `Format` first (tile/formats.cuh).
 #pragma once
@@ -33,9 +33,8 @@ struct ChunkDecays {
 // COUNT blocks of channels, from `first_block` of the tile on. A float32 w has no tile, and is read from global memory,
 // as is one whose tile is GONE.
 template <int COUNT, bool GONE = false, int WIDTH>
-DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
-                        int first_channel) {
-  float w[8 * COUNT];
+DEVICE void read_w(float* w, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
+                   int first_channel) {
   i64 head_start = GONE ? tokens.origin % (i64(call.heads) * N) : 0;
   if (GONE || Format::wide_w(call)) {
     UNROLL
@@ -54,6 +53,13 @@ DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens
       for (int e = 0; e < 8; e++) w[8 * j + e] = block.x[e];
     }
   }
+}
+
+template <int COUNT, bool GONE = false, int WIDTH>
+DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
+                        int first_channel) {
+  float w[8 * COUNT];
+  read_w<COUNT, GONE>(w, call, tokens, tile, first_block, first_channel);
   LogDecays<8 * COUNT> decays = fast_log_decays(Format::decay(call), w);
   UNROLL
   for (int j = 0; j < COUNT; j++) {
@@ -120,36 +126,4 @@ struct KeyOperands {
 DEVICE KeyOperands scaled(const KeyOperands& inputs, const RunningProducts& P) {
   return {scaled<Element>(inputs.R, P.through), scaled<Format::K>(inputs.K, P.inverse),
           scaled<Format::AB>(inputs.A, P.before), scaled<Format::AB>(inputs.B, P.inverse)};
-}
-
-// Lane s holds column s of Mab and Mrb; lane 16 + s that of Mak and Mrk.
-struct MatrixColumns {
-  float with_a[CHUNK], with_r[CHUNK];
-};
-
-// Makes one channel of a strong chunk's operands from global memory, and adds its share of the chunk's matrices.
-// Each lane follows one b or k as it decays through the later tokens.
-template <int WIDTH>
-DEVICE void scale_strong_channel(const Call& call, const Tokens& tokens, int channel, KeyTiles<WIDTH>& tiles,
-                                 MatrixColumns& columns) {
-  int own = lane_index() % CHUNK, column = channel % WIDTH;
-  bool follows_b = lane_index() < CHUNK;
-  i64 at = tokens.at(own, channel);
-  auto read = [&](const Element* array) { return array && tokens.live(own) ? to_float(array[at]) : 0; };
-  float d = tokens.live(own) ? exact_decay(call.decay, read_w(call, at)).d : 1;
-  float r = read(call.r), a = read(call.a), source = read(follows_b ? call.b : call.k);
-
-  float P = 1, P_before = 1, followed = 0;
-  UNROLL
-  for (int t = 0; t < CHUNK; t++) {
-    float d_t = shuffle(d, t), a_t = shuffle(a, t), r_t = shuffle(r, t);
-    if (t > own) columns.with_a[t] = fmaf(a_t, followed, columns.with_a[t]);
-    if (t == own) P_before = P;
-    followed = t == own ? source : followed * d_t;
-    if (t >= own) columns.with_r[t] = fmaf(r_t, followed, columns.with_r[t]);
-    P *= d_t;
-  }
-  (follows_b ? tiles.b : tiles.k)(own, column) = from_float<bf16>(followed).bits;
-  (follows_b ? tiles.a : tiles.r)(own, column) = from_float<bf16>((follows_b ? a : r * d) * P_before).bits;
-  if (lane_index() == 0) tiles.P[column] = P;
 }

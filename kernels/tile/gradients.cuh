@@ -10,9 +10,14 @@
 //   d ln d_t = Σ_value G S + Σ_token ((dY S) R + (X S) A) - Σ_(s<t) e_s - (dA A)_t
 //
 // The terms of e cancel only if they use the same rounded R, A, B and K as the products did.
+//
+// In a strong chunk d ln d_t may be far smaller than any term of e, so nothing may cancel. Each level of
+// tile/strong.cuh has its own dR, dA, dB and dK, from its entries of the four matrices, and the whole chunk has those
+// from S and G. Each adds only the terms that hold d_t, from the tokens s of t's own run:
+//
+//   d ln d_t += Σ_(s≥t) (dR R)_s + Σ_(s>t) (dA A)_s + Σ_(s<t) (dB B + dK K)_s
 #pragma once
-#include "common/key_column.cuh"
-#include "tile/decay.cuh"
+#include "tile/strong.cuh"
 
 // One block of a chunk's value-side operands, each [token, value].
 struct ValueOperands {
@@ -69,6 +74,12 @@ DEVICE Accumulator sums_before(const Accumulator& m) {
   return sums;
 }
 
+// sum += Σ_s m along each row, over the tokens of the same run that come before, or else after.
+DEVICE void add_sums_in_run(Accumulator& sum, const Accumulator& m, const Runs& runs, bool before) {
+  Fragment ones = where(BF16_ONE, [&](int e) { return runs.within_run(e); }), earlier = triangle(0xffff, 1);
+  add_product(sum, pack(m), ones & (before ? earlier : transpose(earlier)));
+}
+
 // This warp's 16 channels of a chunk. The gradients replace the inputs in the tiles; a float32 dw goes straight out.
 template <int WIDTH>
 struct KeyGradients {
@@ -102,9 +113,71 @@ struct KeyGradients {
     add_product(dK, operands.R, dM.rk().transposed());
     Accumulator e = dA * A + dR * R - dB * unpack(operands.B) - dK * unpack(operands.K);
     Accumulator dw = (across - sums_before(e) - dA * A) * decays.slope;
+    store(dR * P.through, dw, dK * P.inverse, dA * P.before, dB * P.inverse);
+  }
 
+  // The tiles must hold the inputs as they were given.
+  DEVICE void finish_strong(MatrixGradients& dM) {
+    // d ln d is divided by d, so a d of 0 counts as this, which is far below any rounding of the other gradients.
+    constexpr float LEAST = 0x1p-50f;
+    StrongBlock<WIDTH> x(call, tokens, keys, w, block, first_channel);
+    x.d = entrywise([&](int e) { return fabsf(x.d.x[e]) < LEAST ? LEAST : x.d.x[e]; });
+    Fragment slope = pack(entrywise([&](int e) { return x.slope.x[e] * fast_reciprocal(x.d.x[e]); }));
+    Runs runs = whole_chunk(x.d);
+    Accumulator dr = {}, dk = {}, da = {}, db = {}, dlog = row_sums(diagonal(GS)) * runs.total(x.d);
+    // Each takes the gradient of an operand, and adds the shares of its input and of ln d.
+    auto add_R = [&](const Accumulator& dR) {
+      Accumulator share = dR * runs.before * x.d, term = share * x.input(keys.r);
+      dr = dr + share;
+      dlog = dlog + term;
+      add_sums_in_run(dlog, term, runs, false);
+    };
+    auto add_A = [&](const Accumulator& dA) {
+      da = da + dA * runs.before;
+      add_sums_in_run(dlog, dA * runs.before * x.input(keys.a), runs, false);
+    };
+    auto add_K = [&](const Accumulator& dK) {
+      dk = dk + dK * runs.after;
+      add_sums_in_run(dlog, dK * runs.after * x.input(keys.k), runs, true);
+    };
+    auto add_B = [&](const Accumulator& dB) {
+      db = db + dB * runs.after;
+      add_sums_in_run(dlog, dB * runs.after * x.input(keys.b), runs, true);
+    };
+    add_R(dR);
+    add_A(dA);
+    add_K(dK);
+    add_B(dB);
+
+    ROLLED
+    for (runs = {}; runs.length < CHUNK; runs.lengthen(x.d)) {
+      Fragment level = where(0xffff, [&](int e) { return runs.at_level(e); });
+      auto sum = [&](const Fragment& p, const Fragment& dM_p, const Fragment& q, const Fragment& dM_q) {
+        Accumulator both = product(p, dM_p & level);
+        add_product(both, q, dM_q & level);
+        return both;
+      };
+      Fragment B = x.B(runs), K = x.K(runs);
+      add_R(sum(B, dM.rb(), K, dM.rk()));
+      add_A(sum(B, dM.ab(), K, dM.ak()));
+      Fragment A = x.A(runs), R = x.R(runs);
+      add_K(sum(A, dM.ak().transposed(), R, dM.rk().transposed()));
+      add_B(sum(A, dM.ab().transposed(), R, dM.rb().transposed()));
+    }
+
+    // No decay lies between a token and itself.
+    auto diagonal_in_each_row = [](const Fragment& m) { return product(pack(filled(1)), pack(diagonal(unpack(m)))); };
+    Accumulator rb = diagonal_in_each_row(dM.rb()), rk = diagonal_in_each_row(dM.rk()), r = x.input(keys.r);
+    store(dr + rb * x.input(keys.b) + rk * x.input(keys.k), dlog * unpack(slope), dk + rk * r, da, db + rb * r);
+  }
+
+  DEVICE void store(const Accumulator& dr, const Accumulator& dw, const Accumulator& dk, const Accumulator& da,
+                    const Accumulator& db) {
     sync_warp();
-    store<Format::Result>(dR * P.through, dK * P.inverse, dA * P.before, dB * P.inverse);
+    keys.r[block].transposed().store(pack<Format::Result>(dr));
+    keys.k[block].transposed().store(pack<Format::Result>(dk));
+    keys.a[block].transposed().store(pack<Format::Result>(da));
+    keys.b[block].transposed().store(pack<Format::Result>(db));
     if (!Format::wide_w(call)) return w[block].transposed().store(pack<Format::Result>(dw));
     UNROLL
     for (int i = 0; i < 8; i++) {
@@ -112,67 +185,6 @@ struct KeyGradients {
       float* to = wide(call.dw) + tokens.at(t, first_channel + row_of(i));
       if (t < tokens.count) *to = tokens.live(t) ? dw.x[i] : 0;
     }
-  }
-
-  // A lane to a channel, from the inputs in global memory. The other 16 lanes go along, because a warp that may diverge
-  // here is compiled to slower code everywhere.
-  DEVICE void finish_strong(MatrixGradients& dM) {
-    int own = lane_index() % 16, channel = first_channel + own, column = channel % WIDTH;
-    Accumulator overlaps = row_sums(diagonal(GS));
-    float upper = shuffle(overlaps.x[0], own % 8 * 4), lower = shuffle(overlaps.x[2], own % 8 * 4);
-    sync_warp();
-    store<bf16>(dR, dK, dA, dB);
-    sync_warp();
-
-    KeyColumn<CHUNK, 1> key;
-    float slope[CHUNK];
-    ROLLED
-    for (int t = 0; t < CHUNK; t++) {
-      i64 at = tokens.at(t, channel);
-      auto read = [&](const Element* array) { return tokens.live(t) ? to_float(array[at]) : 0; };
-      auto held = [&](Tile<WIDTH>& tile) { return to_float(bf16{tile(t, column)}); };
-      Decay decay = tokens.live(t) ? exact_decay(call.decay, read_w(call, at)) : Decay{1, 0};
-      key.d[t] = decay.d;
-      slope[t] = decay.slope;
-      key.r[t] = read(call.r);
-      key.k[t] = read(call.k);
-      key.a[t] = read(call.a);
-      key.b[t] = read(call.b);
-      key.dr[t] = held(keys.r);
-      key.dk[t] = held(keys.k);
-      key.da[t] = held(keys.a);
-      key.db[t] = held(keys.b);
-    }
-    auto products = [&](int t, int s) {
-      auto entry = [&](Square::View m) { return to_float(bf16{m.stored(t, s)}); };
-      return TokenProducts{entry(dM.ab()), entry(dM.ak()), entry(dM.rb()), entry(dM.rk())};
-    };
-    key.step_state(own < 8 ? upper : lower, products);
-    key.step_gradient(products);
-    sync_warp();
-    ROLLED
-    for (int t = 0; t < tokens.count; t++) {
-      if (lane_index() >= 16) continue;
-      auto put = [&](Tile<WIDTH>& tile, float x) { tile(t, column) = from_float<Element>(x).bits; };
-      put(keys.r, key.dr[t]);
-      put(keys.k, key.dk[t]);
-      put(keys.a, key.da[t]);
-      put(keys.b, key.db[t]);
-      float dw = tokens.live(t) ? key.dd[t] * slope[t] : 0;
-      if (call.wide_w) {
-        wide(call.dw)[tokens.at(t, channel)] = dw;
-      } else {
-        put(w, dw);
-      }
-    }
-  }
-
-  template <class T>
-  DEVICE void store(const Accumulator& r, const Accumulator& k, const Accumulator& a, const Accumulator& b) {
-    keys.r[block].transposed().store(pack<T>(r));
-    keys.k[block].transposed().store(pack<T>(k));
-    keys.a[block].transposed().store(pack<T>(a));
-    keys.b[block].transposed().store(pack<T>(b));
   }
 };
 

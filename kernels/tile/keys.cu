@@ -39,13 +39,10 @@ struct Scaled {
     ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);
     strong = vote(decays.strong());
     if (strong) {
-      MatrixColumns unused = {};
-      sync_warp();
-      ROLLED
-      for (int i = 0; i < 16; i++) scale_strong_channel(call, tokens, first_channel + i, stage.keys, unused);
-      sync_warp();
-      operands = load_operands(stage.keys, warp);
-      P = entrywise([&](int e) { return stage.keys.P[first_channel % KEYS + row_of(e)]; });
+      StrongBlock<KEYS> block(call, tokens, stage.keys, stage.w, warp, first_channel);
+      Runs whole = whole_chunk(block.d);
+      operands = block.operands(whole);
+      P = last_column(whole.total(block.d));
       return;
     }
     RunningProducts products = products_by_channel(decays);
@@ -82,12 +79,14 @@ struct Keys {
   }
 
   // Sᵀ before the window that `visit` opens, as yet with each block the wrong way round.
-  DEVICE void recall(Snapshot& S, const Visit<WINDOW>& visit) const {
+  DEVICE Snapshot recall(const Visit<WINDOW>& visit) const {
+    Snapshot S = {};
     int t = visit.chunk * CHUNK;
-    if (visit.done() || !piece.has_checkpoint(t)) return;
+    if (visit.done() || !piece.has_checkpoint(t)) return S;
     bf16* checkpoint = piece.checkpoint<bf16>(call, t);
     UNROLL
     for (int j = 0; j < BLOCKS; j++) S.block[j] = checkpoint_block(checkpoint, j, first_channel / 16);
+    return S;
   }
 
   DEVICE void open_window(Snapshot& S, const Visit<WINDOW>& visit) const {
@@ -118,7 +117,8 @@ struct Keys {
     }
   }
 
-  // Calls `S_is_free` as soon as it has done with S, so that the next one can be on its way.
+  // Calls `S_is_free` as soon as it has done with S, so that the next one can be on its way. A strong chunk first
+  // needs those registers.
   template <class F>
   DEVICE void step(Stage& stage, const Tokens& tokens, const Snapshot& S, StateRows& dS, MatrixGradients& dM,
                    F S_is_free) const {
@@ -134,10 +134,11 @@ struct Keys {
       gradients.add_state_terms(S.block[j], pack(dS.block[j]), values);
     }
     sums.store(dM);
-    S_is_free();
     if (chunk.strong) {
       UNROLL
       for (int j = 0; j < BLOCKS; j++) dS.block[j] = dS.block[j] * chunk.P;
+    } else {
+      S_is_free();
     }
     UNROLL
     for (int j = 0; j < BLOCKS; j++) {
@@ -145,7 +146,10 @@ struct Keys {
       add_product(dS.block[j], chunk.operands.R, stage.dy[j].transposed());
     }
     sync_block();
-    if (chunk.strong) return gradients.finish_strong(dM);
+    if (chunk.strong) {
+      gradients.finish_strong(dM);
+      return S_is_free();
+    }
     ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);  // again, to spare registers
     gradients.finish_mild(chunk.operands, decays, dM);
   }
@@ -163,8 +167,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
   StateRows dS;
   dS.load_transposed(piece.start(call, true, BLOCKS), keys.first_channel);
 
-  Snapshot S, kept[WINDOW - 1];  // `kept` is too large for registers: it lives in local memory
-  keys.recall(S, visit);
+  Snapshot S = keys.recall(visit), kept[WINDOW - 1];  // `kept` is too large for registers: it lives in local memory
   ROLLED
   for (int parity = 0; !visit.done(); visit = visit.next(), parity ^= 1) {
     Stage& stage = memory.stages[parity];
@@ -180,10 +183,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
       kept[visit.place()] = S;
       keys.replay(stage, tokens, S);
     } else {
-      keys.step(stage, tokens, S, dS, memory.dM, [&] {
-        if (visit.place() == 0) return keys.recall(S, visit.next());
-        S = kept[visit.place() - 1];
-      });
+      keys.step(stage, tokens, S, dS, memory.dM,
+                [&] { S = visit.place() == 0 ? keys.recall(visit.next()) : kept[visit.place() - 1]; });
       sync_block();
       drain_key_gradients<THREADS>(call, tokens, stage.keys, stage.w, keys.first_key);
     }

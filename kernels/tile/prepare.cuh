@@ -2,7 +2,7 @@
 //
 //   Mab = strict(A Bᵀ)    Mak = strict(A Kᵀ)    Mrb = lower(R Bᵀ)    Mrk = lower(R Kᵀ)    W = (I - Mab)⁻¹
 #pragma once
-#include "tile/decay.cuh"
+#include "tile/strong.cuh"
 
 struct Matrices {
   Square ak, rb, rk, W_transposed;
@@ -32,22 +32,45 @@ DEVICE void invert(Matrices& m) {
   sync_warp();
 }
 
-DEVICE void prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Matrices& m) {
-  int own = lane_index() % CHUNK;
-  bool follows_b = lane_index() < CHUNK;
-  MatrixColumns columns = {};
+// Only their lower triangles mean anything.
+struct MatrixSums {
+  Accumulator ab, ak, rb, rk;
+};
+
+template <bool WITH_R, bool WITH_K>
+DEVICE MatrixSums prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w) {
+  auto over_channels = [](const Fragment& p, const Fragment& q) { return product(transpose(p), transpose(q)); };
+  MatrixSums M = {};
   ROLLED
-  for (int channel = 0; channel < N; channel++) scale_strong_channel(call, tokens, channel, keys, columns);
-  UNROLL
-  for (int t = 0; t < CHUNK; t++) {
-    if (follows_b) m.ab(t)[own] = columns.with_a[t];
+  for (int j = 0; j < N / 16; j++) {
+    fetch_again<WITH_R, WITH_K>(call, tokens, keys, j);
+    StrongBlock<N> block(call, tokens, keys, w, j, 16 * j);
+    Runs runs;
+    auto add_level = [&](Accumulator& sum, const Accumulator& all) {
+      sum = entrywise([&](int e) { return runs.at_level(e) ? sum.x[e] + all.x[e] : sum.x[e]; });
+    };
+    KeyOperands x = block.operands(runs);
+    Fragment r = pack(block.input(keys.r));  // no decay lies between a token and itself
+    if (WITH_R) M.rb = M.rb + diagonal(over_channels(r, x.B));
+    if (WITH_R && WITH_K) M.rk = M.rk + diagonal(over_channels(r, x.K));
+    ROLLED
+    while (runs.length < CHUNK) {
+      add_level(M.ab, over_channels(x.A, x.B));
+      if (WITH_K) add_level(M.ak, over_channels(x.A, x.K));
+      if (WITH_R) add_level(M.rb, over_channels(x.R, x.B));
+      if (WITH_R && WITH_K) add_level(M.rk, over_channels(x.R, x.K));
+      runs.lengthen(block.d);
+      x = block.operands(runs);
+    }
+    sync_warp();
+    if (WITH_R) keys.r[j].transposed().store(x.R);
+    if (WITH_K) keys.k[j].transposed().store(x.K);
+    keys.a[j].transposed().store(x.A);
+    keys.b[j].transposed().store(x.B);
+    keys.P.store_first_column(j, runs.total(block.d));
   }
-  invert(m);
-  UNROLL
-  for (int t = 0; t < CHUNK; t++) {
-    (follows_b ? m.rb : m.rk).block().stored(t, own) = from_float<bf16>(columns.with_r[t]).bits;
-    if (!follows_b) m.ak.block().stored(t, own) = from_float<bf16>(columns.with_a[t]).bits;
-  }
+  sync_warp();  // the matrices may lie over w
+  return M;
 }
 
 // `m` may lie over `w`. Summaries do without r or without k.
@@ -58,7 +81,7 @@ DEVICE void prepare(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, T
     return KeyOperands{WITH_R ? keys.r[j].load() : Fragment{}, WITH_K ? keys.k[j].load() : Fragment{}, keys.a[j].load(),
                        keys.b[j].load()};
   };
-  Accumulator ab = {}, ak = {}, rb = {}, rk = {};
+  MatrixSums M = {};
   bool strong = false;
   sync_warp();
   ROLLED
@@ -77,27 +100,27 @@ DEVICE void prepare(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, T
       keys.P.store_last_row(j, P.through);
       keys.a[j].store(A);
       keys.b[j].store(B, false);
-      add_product(ab, A, B);
+      add_product(M.ab, A, B);
       if (WITH_R) {
         keys.r[j].store(R);
-        add_product(rb, R, B);
+        add_product(M.rb, R, B);
       }
       if (WITH_K) {
         keys.k[j].store(K, false);
-        add_product(ak, A, K);
+        add_product(M.ak, A, K);
       }
-      if (WITH_R && WITH_K) add_product(rk, R, K);
+      if (WITH_R && WITH_K) add_product(M.rk, R, K);
     }
   }
 
   sync_warp();
   strong = Format::MAY_BE_STRONG && vote(strong);
   if (lane_index() == 0) keys.strong = strong;
-  if (strong) return prepare_strong(call, tokens, keys, m);
+  if (strong) M = prepare_strong<WITH_R, WITH_K>(call, tokens, keys, w);
   UNROLL
-  for (int e = 0; e < 8; e += 2) vector_at<2>(m.ab(row_of(e)) + column_of(e)) = {{ab.x[e], ab.x[e + 1]}};
+  for (int e = 0; e < 8; e += 2) vector_at<2>(m.ab(row_of(e)) + column_of(e)) = {{M.ab.x[e], M.ab.x[e + 1]}};
   invert(m);
-  if (WITH_K) m.ak.block().store(lower(pack(ak), true));
-  if (WITH_R) m.rb.block().store(lower(pack(rb)));
-  if (WITH_R && WITH_K) m.rk.block().store(lower(pack(rk)));
+  if (WITH_K) m.ak.block().store(lower(pack(M.ak), true));
+  if (WITH_R) m.rb.block().store(lower(pack(M.rb)));
+  if (WITH_R && WITH_K) m.rk.block().store(lower(pack(M.rk)));
 }

@@ -21,9 +21,13 @@ struct Accumulator {
   float x[8];
 };
 
-DEVICE int row_of(int entry) { return lane_index() / 4 + (entry & 2) * 4; }
+DEVICE int row_in_lane(int entry) { return (entry & 2) * 4; }
 
-DEVICE int column_of(int entry) { return lane_index() % 4 * 2 + (entry & 1) + (entry & 4) * 2; }
+DEVICE int column_in_lane(int entry) { return (entry & 1) + (entry & 4) * 2; }
+
+DEVICE int row_of(int entry) { return lane_index() / 4 + row_in_lane(entry); }
+
+DEVICE int column_of(int entry) { return lane_index() % 4 * 2 + column_in_lane(entry); }
 
 // The matrix of f(entry).
 template <class F>
@@ -32,6 +36,10 @@ DEVICE Accumulator entrywise(F f) {
   UNROLL
   for (int entry = 0; entry < 8; entry++) out.x[entry] = f(entry);
   return out;
+}
+
+DEVICE Accumulator filled(float x) {
+  return entrywise([&](int) { return x; });
 }
 
 DEVICE Accumulator operator*(const Accumulator& p, const Accumulator& q) {
@@ -84,6 +92,15 @@ DEVICE Accumulator unpack(const Fragment& m) {
 
 DEVICE Fragment operator&(const Fragment& p, const Fragment& q) {
   return {{p.x[0] & q.x[0], p.x[1] & q.x[1], p.x[2] & q.x[2], p.x[3] & q.x[3]}};
+}
+
+// `bits` wherever f(entry) holds, and zero elsewhere.
+template <class F>
+DEVICE Fragment where(u32 bits, F f) {
+  Fragment out;
+  UNROLL
+  for (int i = 0; i < 4; i++) out.x[i] = (f(2 * i) ? bits : 0) | (f(2 * i + 1) ? bits << 16 : 0);
+  return out;
 }
 
 DEVICE Fragment select(bool first, const Fragment& p, const Fragment& q) {
@@ -214,6 +231,13 @@ struct ColumnFactors {
 
   DEVICE void store_last_row(int block, const Accumulator& m) {
     if (row_of(2) == 15) of_lane[block][lane_index() % 4] = {{m.x[2], m.x[3], m.x[6], m.x[7]}};
+  }
+
+  // For a matrix whose rows are the tile's columns.
+  DEVICE void store_first_column(int block, const Accumulator& m) {
+    if (column_of(0) > 0) return;
+    (*this)[16 * block + row_of(0)] = m.x[0];
+    (*this)[16 * block + row_of(2)] = m.x[2];
   }
 };
 

@@ -108,8 +108,8 @@ class Draw:
         key, strength = torch.nn.functional.normalize(key, dim=-1), self.note("strength", 1, 1, 0.002)
         logit = 2 * logit - 1 + math.log(strength)
         log, decay = -math.exp(-0.5) * logit.sigmoid(), self.note("decay", *DECAY_FORMS)
-        if self.note("strong", False, False, False, True):
-            log[self.uniform(*self.shape) < 1e-4] = -20
+        if share := self.note("strong", *[0] * 6, 1e-4, 0.05):
+            log[self.uniform(*self.shape) < share] = -20
         w = {"factor": log.exp(), "log": log, "loglog": (-log).log(), "logit": logit}[decay]
         b = key * self.uniform(*self.shape) * min(20 * strength, 1)
         w = self.spoil(w, self.note("w", self.dtype, self.dtype, torch.float32))

@@ -84,6 +84,17 @@ def test_the_same_extreme_decay_everywhere(place, variant, decay, w):
     variant.check(variant.machine(place), x, decay=decay)
 
 
+@over(FAMILIES)
+@pytest.mark.parametrize(("decay", "wide"), [("loglog", False), ("loglog", True), ("factor", True)])
+def test_decays_of_every_strength_side_by_side(place, variant, decay, wide):
+    x, rng = variant.inputs(2, 70, 1, decay), np.random.default_rng(2)
+    w = rng.standard_normal(x["w"].shape)
+    if decay == "factor":
+        w = np.exp(-np.exp(w)) * rng.choice([1, 0, -1], w.shape, p=[0.9, 0.05, 0.05])
+    x |= {"w": w.astype(np.float32 if wide else x["w"].dtype), "mask": rng.random((2, 70)) > 0.2}
+    variant.check(variant.machine(place), x, decay=decay, reverse=wide)
+
+
 @over([SCAN, TILE])
 def test_nearly_equal_keys_with_almost_no_decay(place, variant):
     x = variant.inputs(1, 512, 1, "loglog", strength=cases.SLOW)

@@ -18,7 +18,7 @@ struct alignas(16) TokenProducts {
   float xu, xv, yu, yv;
 };
 
-template <int COUNT, int UNROLLING>
+template <int COUNT>
 struct KeyColumn {
   float d[COUNT], r[COUNT], k[COUNT], a[COUNT], b[COUNT];
   // These start as the products at the chunk's edges: dy_t·S, x_t·S, u_t·dS', v_t·dS'.
@@ -28,16 +28,16 @@ struct KeyColumn {
   // Finishes dr, da and dd from `overlap` = dS'·S. Needs db and dk still as they started.
   template <class Products>
   DEVICE void step_state(float overlap, Products products) {
-    UNROLL_BY(UNROLLING)
+    UNROLL
     for (int t = 0; t < COUNT; t++) {
       float later = overlap;
-      UNROLL_BY(UNROLLING)
+      UNROLL
       for (int j = COUNT - 1; j > t; j--) later = fmaf(fmaf(r[j], dr[j], later), d[j], a[j] * da[j]);
       dd[t] = fmaf(r[t], dr[t], later);
 
       auto step = [&](float S, float u, float v) { return fmaf(S, d[t], fmaf(u, b[t], v * k[t])); };
       overlap = step(overlap, db[t], dk[t]);
-      UNROLL_BY(UNROLLING)
+      UNROLL
       for (int j = t; j < COUNT; j++) {
         TokenProducts p = products(j, t);
         dr[j] = step(dr[j], p.yu, p.yv);
@@ -49,9 +49,9 @@ struct KeyColumn {
   // Finishes db and dk.
   template <class Products>
   DEVICE void step_gradient(Products products) {
-    UNROLL_BY(UNROLLING)
+    UNROLL
     for (int t = COUNT - 1; t >= 0; t--) {
-      UNROLL_BY(UNROLLING)
+      UNROLL
       for (int s = 0; s <= t; s++) {
         TokenProducts p = products(t, s);
         db[s] = fmaf(p.yu, r[t], db[s]);
