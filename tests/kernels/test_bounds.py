@@ -21,6 +21,7 @@ from wkv7cupy._operators.wkv7.problem import Problem
 
 ARRAYS = ("r", "schedule", "segments", "checkpoints", "relayed", "arrivals", "final", "summary", "shares")
 IMAGINARY = 1 << 60
+JUST_SWEPT = sorted([*range(0, 270, 9)] * 2)  # sequences one token too long for the step, between empty ones
 
 
 class Bounds(NamedTuple):
@@ -81,6 +82,7 @@ def plans(problem, device):
 @settings(derandomize=True, database=None, deadline=None, max_examples=250)
 @given(calls(), st.builds(Device, st.sampled_from([80, 86, 90, 120]), st.integers(20, 170)))
 @example((Problem(1, 4096, 12, 64, "bfloat16", "bfloat16", "log", "auto", 1, True), [0, 4096]), Device(90, 132))
+@example((Problem(1, 270, 12, 64, "bfloat16", "bfloat16", "log", "auto", 59, True), JUST_SWEPT), Device(90, 132))
 def test_every_block_stays_inside_its_arrays_and_each_token_is_taken_once(call, device):
     (problem, offsets), machine = call, Emulator(Device(90, 1))
     state_bytes = 4 * problem.sequences * problem.heads * problem.size**2

@@ -77,6 +77,10 @@ def test_single_tokens_get_their_own_kernel():
     assert "scan_step" not in names("advance", problem(1, 2303, 64, 64, sequences=2))
 
 
+def test_a_packed_batch_of_single_tokens_sweeps_only_as_many_sequences_as_could_be_long():
+    assert plan("advance", problem(1, 256, 64, 64, sequences=256), HOPPER).launches[-1].blocks == 256 // 9 * 64
+
+
 def test_training_keeps_little_for_the_backward_pass():
     assert saved_bytes(problem(8, 4096, 64, 64)) <= 0.3 * 2**30
 

@@ -126,11 +126,17 @@ class Planner:
         for program in passes:
             relay = choose_relay(problem, self.device, program)
             if segments or relay == unsplit(problem):
-                self.launch_jobs(program, self.split.jobs)
+                self.launch_jobs(program, self.swept_jobs())
                 continue
             places = places or self.reserve(relayed=heads * problem.size**2 * 4, arrivals=heads * 4, tickets=4)
             self.launch(_RELAY, ceil_div(heads, _RELAY.threads), relay, *places)
             self.launch_jobs(program, relay.jobs, relay, *places)
+
+    def swept_jobs(self) -> int:
+        """Even an idle block takes its turn. A schedule omits the stepped sequences, and has the empty ones last."""
+        if self.longest_stepped and any(place.field == "schedule" for place in self.places):
+            return min(self.split.jobs, self.problem.length // (self.longest_stepped + 1))
+        return self.split.jobs
 
     def forward(self) -> None:
         problem = self.problem
