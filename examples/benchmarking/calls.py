@@ -23,7 +23,14 @@ from .measure import Bench, Kernel, Memory, Row, WrongResult, device_ms
 HEADLINE = Case((8, 4096, 64, 64))
 LONG = Case((1, 32768, 32, 64))
 SHAPES = [(8, 4096, 64, 64), (4, 4096, 32, 64), (8, 512, 12, 64)]
-MORE_SHAPES = [(7, 3500, 40, 64), (1, 32768, 32, 64), (8, 4096, 32, 128), (8, 4096, 16, 256), (1, 32768, 16, 256)]
+MORE_SHAPES = [
+    (8, 4096, 12, 64),
+    (7, 3500, 40, 64),
+    (1, 32768, 32, 64),
+    (8, 4096, 32, 128),
+    (8, 4096, 16, 256),
+    (1, 32768, 16, 256),
+]
 REQUESTS, PREFILL = 256, 2048
 GIB = 2**30
 
@@ -144,6 +151,7 @@ def decay(_: Bench) -> Iterator[Row]:
     cases["float32 w"] = replace(HEADLINE, wide_w=True)
     for one_in in (200_000, 100):
         cases[f"about one decay in {one_in:,} is 1e-30"] = replace(HEADLINE, strong=1 / one_in)
+    cases["standard normal w"] = replace(HEADLINE, normal_w=True)
     return against(HEADLINE, cases)
 
 

@@ -28,6 +28,7 @@ class Case:
     offsets: tuple[int, ...] | None = None
     masked: float = 0.0  # the share of tokens that are masked
     strong: float = 0.0  # the share of decays that are 1e-30 rather than above 0.5
+    normal_w: bool = False  # standard normal, whatever decays that means
     reverse: bool = False
     wide_w: bool = False  # float32 beside 16-bit inputs
 
@@ -71,6 +72,9 @@ class Inputs:
         )
         if case.wide_w:
             self.tokens[1] = repeat(sample(case.shape[3], "float32", case.decay, case.strong)[1], case.shape)
+        if case.normal_w:
+            noise = np.random.default_rng(1).standard_normal(2**19 + case.shape[3])
+            self.tokens[1] = repeat(noise.astype(self.tokens[1].dtype), case.shape)
         self.options: dict[str, Any] = {"decay": case.decay}
         if case.reverse:
             self.options["reverse"] = True

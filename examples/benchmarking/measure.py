@@ -14,7 +14,6 @@ from .inputs import Shape
 
 Row = dict[str, Any]
 Kernel = Callable[..., tuple[cp.ndarray, Any]]  # see benchmark.py's description of a peer
-REST_SECONDS = 0.2
 
 
 class WrongResult(Exception):
@@ -33,32 +32,39 @@ class Bench(NamedTuple):
         return 1e3 * moved_bytes / self.bandwidth
 
 
-def device_ms(call: Callable[[], object], duration_ms: float = 30) -> float:
-    """The median time of replaying `call` as a CUDA graph, which leaves Python out of it.
+def replayed_ms(marks: Callable[[int], list], between: Callable[[Any, Any], float], duration_ms: float) -> float:
+    """The median of the second half of a long run, since a card that reaches its power limit lowers its clocks.
 
-    A card that reaches its power limit lowers its clocks. A rest keeps one measurement's load from slowing the next.
+    `marks(count)` replays a graph so many times, and returns an event after each.
     """
+
+    def median(count: int) -> float:
+        return float(np.median([between(*pair) for pair in pairwise(marks(count + 1)[count // 2 :])]))
+
+    return median(int(np.clip(duration_ms / median(1), 3, 2000)))
+
+
+def device_ms(call: Callable[[], object], duration_ms: float = 200) -> float:
+    """The time of replaying `call` as a CUDA graph, which leaves Python out of it."""
     stream = cp.cuda.get_current_stream()
     call()  # compiles, and leaves in the pool the memory that the capture will take
     stream.begin_capture()
     call()
     graph = stream.end_capture()
 
-    def replay(count: int) -> float:
-        events = [cp.cuda.Event() for _ in range(count + 1)]
+    def marks(count: int) -> list:
+        events = [cp.cuda.Event() for _ in range(count)]
         for event in events:
             graph.launch(stream)
             event.record(stream)
         stream.synchronize()
-        return float(np.median([cp.cuda.get_elapsed_time(*pair) for pair in pairwise(events)]))
+        return events
 
-    time.sleep(REST_SECONDS)
-    first = replay(1)
-    return first if first > 100 else replay(int(np.clip(duration_ms / first, 3, 1000)))
+    return replayed_ms(marks, cp.cuda.get_elapsed_time, duration_ms)
 
 
 def graph_ms(call: Callable[[], object], duration_ms: float = 200) -> float:
-    """The same for a call on PyTorch tensors, with no rest: the second half of a long run, as in training."""
+    """The same for a call on PyTorch tensors."""
     import torch
 
     with torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -67,15 +73,15 @@ def graph_ms(call: Callable[[], object], duration_ms: float = 200) -> float:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
             call()
 
-    def replay(count: int) -> float:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    def marks(count: int) -> list:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(count)]
         for event in events:
             graph.replay()
             event.record()
         torch.cuda.synchronize()
-        return float(np.median([start.elapsed_time(end) for start, end in pairwise(events[count // 2 :])]))
+        return events
 
-    return replay(int(np.clip(duration_ms / replay(1), 3, 2000)))
+    return replayed_ms(marks, torch.cuda.Event.elapsed_time, duration_ms)
 
 
 def wall_ms(call: Callable[[], object], wait: Callable[[Any], object], count: int = 20) -> float:
