@@ -135,6 +135,16 @@ def dplr_in_rwkv_order(r, w, k, v, a, b, *others, **options):
     return compat.chunk_dplr_delta_rule(r, k, v, a, b, w, *others, **options)
 
 
+def test_rwkv_lm_has_per_sample_gradients():
+    rows = torch.stack(flat(make_tokens(shape=(3, 5, 1, 64))), 1)
+
+    def loss(row):
+        return RWKV7_CLAMPW_CUDA(*row[:, None]).square().sum()
+
+    want = [torch.autograd.grad(loss(row), row)[0] for row in rows.clone().requires_grad_().unbind()]
+    assert_close(torch.func.vmap(torch.func.grad(loss))(rows), want, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("function", "factor", "has_state"),
     [(compat.chunk_rwkv7, 1, False), (dplr_in_rwkv_order, 1 / 4, False), (compat.fused_recurrent_rwkv7, 1 / 4, True)],

@@ -90,6 +90,17 @@ def test_one_learned_state_serves_every_packed_sequence():
     assert_close(*([x, *torch.autograd.grad(x.square().sum(), start)] for x in (packed, alone)), EXACT)
 
 
+def test_per_sample_gradients_match_a_loop():
+    model, tokens = random_model(dtype=torch.float64, layers=2), random_tokens(3, 1, 5)
+
+    def loss(parameters, row):
+        return torch.func.functional_call(model, parameters, row)[0].square().sum()
+
+    each = torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), tokens)
+    want = zip(*(gradients(model, loss({}, row)) for row in tokens))
+    assert_close(each.values(), map(torch.stack, want), EXACT)
+
+
 def test_recomputing_keeps_less_and_gives_the_same_gradients():
     model, tokens, results, kept = random_model(), random_tokens(1, OFFSETS[-1]), [], []
     for model.recompute in False, True:

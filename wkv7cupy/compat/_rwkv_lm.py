@@ -41,6 +41,7 @@ def _flat_advance(state: Tensor, *tokens: Tensor) -> Tensor:
 
 _library.define(f"flat_wkv7({_TOKENS}, int head_size, str decay) -> Tensor")
 _library.impl("flat_wkv7", _flat_wkv7, "CompositeImplicitAutograd")
+_library.impl("flat_wkv7", _flat_wkv7, "FuncTorchDynamicLayerFrontMode")  # and torch.func, above its transforms
 _library.define(f"flat_advance(Tensor(a!) state, {_TOKENS}) -> Tensor")
 _library.impl("flat_advance", _flat_advance, "CompositeImplicitAutograd")
 

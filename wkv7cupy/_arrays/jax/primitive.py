@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from ..._core.cuts import Arrays
-from . import callback, partition
+from . import callback
 from .mesh import mesh_of
 from .step import Step
 
@@ -45,6 +45,8 @@ def _lower(context: Any, *operands: Any, step: Step, names: tuple[str, ...]) -> 
     def lowered(*arrays: Any) -> list[Any]:
         inputs = dict(zip(names, arrays))
         if getattr(context.module_context.axis_context, "num_devices", 1) > 1:  # it has none inside `shard_map`
+            from . import partition  # only now, since it leans on JAX's internals
+
             results = partition.divide(step, inputs, context.module_context)
         else:
             results = callback.compute(step, inputs)
