@@ -108,7 +108,8 @@ def test_a_model_does_not_depend_on_its_file(weights, name):
     [
         ({"emb.weight": None}, "emb.weight is missing"),
         ({"blocks.2.att.k_a": None}, "blocks.2.att.k_a is missing"),
-        ({"blocks.1.ffn.s1": torch.ones(2)}, "blocks.1.ffn.s1 is no part of an RWKV-7 model"),
+        ({"blocks.1.ffn.s1": torch.ones(2)}, "blocks.1.ffn.s1 is no part of this RWKV-7 model"),
+        ({"blocks.9.ln1.bias": torch.ones(24)}, "blocks.3.ln1.weight is missing, and blocks.9.ln1.bias is no part"),
         ({"blocks.0.att.time_maa_x": torch.ones(2)}, "blocks.0.att.time_maa_x belongs to RWKV-6"),
         ({"blocks.2.att.w2": torch.ones(24, 4)}, r"blocks.2.att.w2 has shape \(24, 4\), but must be \(4, 24\)"),
         ({"blocks.0.att.a1": torch.ones(24, 9)}, r"must be \(9, 24\) to fit blocks.0.att.a1"),

@@ -83,12 +83,11 @@ def _build(build: Callable[..., Model], found: _files.Checkpoint) -> Model:
 
 
 def _check(found: _files.Checkpoint, shapes: dict[str, torch.Size]) -> None:
-    for name in shapes:
-        if name not in found.tensors:
-            raise found.error(name, "is missing")
+    missing = [f"{found.label(name)} is missing" for name in shapes if name not in found.tensors]
+    unknown = [f"{found.label(name)} is no part of this RWKV-7 model" for name in found.tensors if name not in shapes]
+    if missing or unknown:  # both, since either may be the cause of the other
+        raise ValueError(f"in {found.path}, {', and '.join(missing[:1] + unknown[:1])}")
     for name, x in found.tensors.items():
-        if name not in shapes:
-            raise found.error(name, "is no part of an RWKV-7 model")
         if x.dtype not in _DTYPES:
             raise found.error(name, f"has dtype {x.dtype}, but quantised weights are not supported")
         shape = tuple(shapes[name])
