@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+# Tests run side by side on small arrays, where a pool of threads would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # JAX reads these once. The tests share a GPU with CuPy and PyTorch, and shard over several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")

@@ -24,7 +24,6 @@ def place(request, monkeypatch, tmp_path):
     if request.param == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-        monkeypatch.setenv("OMP_NUM_THREADS", "1")
     return request.param
 
 
@@ -47,7 +46,7 @@ def train(monkeypatch):
 def test_train_learns_what_only_the_state_can_remember(place):
     """After a run of dots, the next letter follows from one that is too far back for the token shifts to reach."""
     Path("text.txt").write_text("".join(f"{letter}...." for letter in "abcd" * 50))
-    output = run("train.py", "text.txt", "--kernel", "auto", "off", "--steps", "300", *TINY)
+    output = run("train.py", "text.txt", "--kernel", "auto", "off", "--steps", "180", *TINY)
     with_state, without = numbers("{} bits per byte", output)
     assert with_state < without / 2
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
