@@ -48,10 +48,10 @@ def programs(size: int, dtype: str, capability: int) -> list[Program]:
 
 
 def usual_programs(capability: int) -> list[Program]:
-    """Those worth every import's wait. The step kernels for other pools than the plain float32 one are too many."""
+    """Those worth every import's wait. The builds for `save_to` and for each type and layout of pool are too many."""
     fastest = programs(64, "bfloat16" if capability >= TILE.oldest_gpu else "float32", capability)
     every = dict.fromkeys([*fastest, *_operators.wkv7.programs(64, "float32", capability)])
-    return [each for each in every if not any(dict(each.defines).get(key) for key in ("POOL_TYPE", "TRANSPOSED"))]
+    return [each for each in every if not any(map(dict(each.defines).get, ("SAVING", "POOL_TYPE", "TRANSPOSED")))]
 
 
 def _load(wanted: list[Program], device: int) -> None:

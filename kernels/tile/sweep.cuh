@@ -1,7 +1,8 @@
 // Carries value rows of the state through a piece, a chunk at a time (tile/steps.cuh has the equations).
 //
 //   forward             S from the first token on: writes y, the final state, and what the backward pass keeps
-//   SERVING             the same from a pool: writes y, and states in that pool
+//   SERVING             the same from a pool: writes y, and the final state in that pool
+//   SAVING              that with `save_to`, built apart because its registers would slow every chunk of other calls
 //   ADJOINT             dS from the last token back: writes dv, X and the initial state's gradient
 //   either, as SUMMARY  2N rows from [0; I], the lower N fed nothing: writes only where they end, [Z; M]
 //
@@ -129,7 +130,7 @@ struct Sweep {
       S.load(piece.start(call, ADJOINT, N / 16), top);
     }
     if (SERVING && piece.starts_in_pool(call)) S.load(PooledState(call, piece, piece.slot), top);
-    Saves<CHUNK, SERVING> saves(call, piece);
+    Saves<CHUNK, SAVING> saves(call, piece);
     ROLLED
     for (u32 step = 0; step < chunks; step++) {
       keep_checkpoint(S, step * CHUNK, top);

@@ -15,8 +15,9 @@ from wkv7cupy._precompile import programs
 SHARED_LIMITS = {37: 48, 50: 48, 60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 SHARED_TOTALS = {37: 112, 50: 64, 60: 64, 61: 96, 70: 96, 75: 64, 80: 164, 86: 100, 89: 100, 90: 228, 120: 100}
 # The bytes that a thread may store for want of registers. At head size 256, tile_keys carries more than they hold, and
-# the sweep that serves has too few beside its state for every type and layout of pool.
-SPILL_BUDGET, SPILL_BUDGETS = 96, {("tile_keys", 256): 850, ("tile_sweep serving", 256): 1300}
+# the sweep has too few beside its state to load from a pool, and fewer still to save within a chunk.
+SPILL_BUDGET = 96
+SPILL_BUDGETS = {("tile_keys", 256): 850, ("tile_sweep SERVING", 256): 200, ("tile_sweep SERVING SAVING", 256): 1300}
 
 
 @pytest.mark.parametrize("capability", SHARED_LIMITS)
@@ -52,7 +53,7 @@ def test_every_program_compiles_and_fits(wheel, capability, size, dtype):
         _, log = nvrtc.compile_program(wheel, program, f"sm_{capability}")
         static_bytes = re.search(r"(\d+) bytes smem|$", log)[1] or 0
         spilled = int(re.search(r"(\d+) bytes spill stores", log)[1])
-        name = program.name + " serving" * dict(program.defines).get("SERVING", 0)
+        name = " ".join([program.name, *filter(dict(program.defines).get, ("SERVING", "SAVING"))])
         assert spilled <= SPILL_BUDGETS.get((name, size), SPILL_BUDGET), program
         assert int(static_bytes) + program.shared_bytes <= SHARED_LIMITS[capability] * 1024, program
 

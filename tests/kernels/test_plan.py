@@ -81,6 +81,18 @@ def test_a_packed_batch_of_single_tokens_sweeps_only_as_many_sequences_as_could_
     assert plan("advance", problem(1, 256, 64, 64, sequences=256), HOPPER).launches[-1].blocks == 256 // 9 * 64
 
 
+def test_a_prompt_among_single_tokens_is_split_only_where_that_outweighs_their_idle_blocks():
+    assert "schedule_chain" in names("advance", problem(1, 2303, 16, 64, sequences=256))
+    assert "schedule_chain" not in names("advance", problem(1, 2303, 64, 64, sequences=256))
+    assert "schedule_chain" in names("advance", problem(1, 16639, 64, 64, sequences=256))
+
+
+def test_only_a_call_with_save_to_gets_the_sweep_that_can_save():
+    prompts = problem(8, 4096, 16, 256)
+    sweeps = [plan("advance", prompts._replace(saving=saving), HOPPER).launches[-1] for saving in (False, True)]
+    assert [dict(sweep.program.defines)["SAVING"] for sweep in sweeps] == [False, True]
+
+
 def test_training_keeps_little_for_the_backward_pass():
     assert saved_bytes(problem(8, 4096, 64, 64)) <= 0.3 * 2**30
 
@@ -112,7 +124,7 @@ def test_any_plan_launches_only_precompiled_programs_on_legal_grids(given, devic
     for operation in ["forward", "advance", "backward"] + (
         [] if given.packed else ["states", "summarize", "summarize_adjoint"]
     ):
-        planned = plan(operation, given, device)
+        planned = plan(operation, given._replace(saving=operation == "advance" and given.length % 2 == 1), device)
         assert planned.launches or not given.sequences * given.heads
         for launch in planned.launches:
             assert launch.program in programs(given.size, given.dtype, device.capability)

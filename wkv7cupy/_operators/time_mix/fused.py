@@ -18,8 +18,8 @@ class FusedTile(tile.Tile):
     def supports(self, size: int, dtype: str) -> bool:
         return size == _SIZE and super().supports(size, dtype)
 
-    def forward(self, build: Build, serving: bool = False) -> Program:
-        return tile.sweep(build, _SWEEP, serving=serving)
+    def forward(self, build: Build, serving: bool = False, saving: bool = False) -> Program:
+        return tile.sweep(build, _SWEEP, serving=serving, saving=saving)
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
         return (tile.backward(build, _BACKWARD),)

@@ -77,6 +77,7 @@ class Problem(NamedTuple):
     weight_dtype: str
     residual: bool  # whether v is mixed with v_first
     eps: float
+    saving: bool = False
     transposed: bool = False
 
     def recurrence(self) -> wkv7.Problem:
@@ -110,6 +111,5 @@ def pose(given: Mapping[str, Argument], eps: float, kernel: str, reverse: bool =
                 f"{x.name} has dtype {x.dtype}, but the weights must be all {r.dtype}, like the tokens, or all float32"
             )
     sequences = core.sequences, core.packed, reverse, core.state_dtype
-    return Problem(
-        core.batch, core.length, core.heads, core.size, r.dtype, kernel, *sequences, w0.dtype, not missing, eps
-    )
+    sizes = core.batch, core.length, core.heads, core.size
+    return Problem(*sizes, r.dtype, kernel, *sequences, w0.dtype, not missing, eps, core.saving)

@@ -39,8 +39,8 @@ class Family(ABC):
         return {"checkpoints": checkpoints * self.kept_width, "u": problem.elements * self.kept_width}
 
     @abstractmethod
-    def forward(self, build: Build, serving: bool = False) -> Program:
-        """`serving` is from a pool."""
+    def forward(self, build: Build, serving: bool = False, saving: bool = False) -> Program:
+        """`serving` is from a pool, and `saving` is that with `save_to`."""
 
     @abstractmethod
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
@@ -53,7 +53,7 @@ class Family(ABC):
     def programs(self, build: Build) -> tuple[Program, ...]:
         """All of the above, the slowest to compile first."""
         backward = (program for alone in (False, True) for program in self.backward(build, alone))
-        forward = self.forward(build, serving=True), self.forward(build)
+        forward = *(self.forward(build, True, saving) for saving in (True, False)), self.forward(build)
         return (*backward, *forward, self.summary(build, False), self.summary(build, True))
 
 

@@ -146,7 +146,7 @@ class Planner:
             self.constants["longest_stepped"] = self.longest_stepped
             self.launch_jobs(self.stepper.program(self.build, problem.state_dtype, problem.transposed), self.split.jobs)
         if not self.only_steps():
-            self.sweep([self.family.forward(self.build, self.serving)])
+            self.sweep([self.family.forward(self.build, self.serving, problem.saving)])
 
     def only_steps(self) -> bool:
         return 0 < self.problem.length <= self.longest_stepped

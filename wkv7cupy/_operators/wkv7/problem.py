@@ -38,6 +38,7 @@ class Problem(NamedTuple):
     reverse: bool = False
     every: int = 1  # tokens between the states that `states` returns
     state_dtype: str = "float32"  # a pool's, if there is one
+    saving: bool = False  # whether there is a `save_to`
     transposed: bool = False  # whether a pool lies in memory as [key, value]
 
     @property
@@ -77,9 +78,8 @@ def pose(
             raise TypeError(f"state has dtype {given['pool'].dtype}, but a pool must be float32, float16 or bfloat16")
         state_dtype = given["pool"].dtype
     batch, length, heads, size = first.shape
-    return Problem(
-        batch, length, heads, size, first.dtype, w.dtype, decay, kernel, sequences, packed, reverse, every, state_dtype
-    )
+    states = sequences, packed, reverse, every, state_dtype, "save_to" in given
+    return Problem(batch, length, heads, size, first.dtype, w.dtype, decay, kernel, *states)
 
 
 class Sizes(NamedTuple):

@@ -22,6 +22,7 @@ _SHORTEST_SEGMENT = 256
 _STATE_TOKENS = 32  # reading and writing a sequence's state costs about as much as this many tokens
 _CHAIN_TOKENS = 32  # and so does one link of the chain, where nothing runs beside it
 _LEG_TOKENS = 96  # and starting and ending a leg as much as this many
+_IDLE_TOKENS = 20  # and a block that finds nothing to do as much as this many
 _MOST_LEGS = 16
 
 
@@ -56,6 +57,8 @@ def choose_split(problem: Problem, device: Device, program: Program, summarizes:
     segment = _whole_windows(max(even_share, shortest))
     # Segments pay once they more than make up for the second pass, in which blocks also share their multiprocessors.
     longest = segment if summarizes else segment * (2 + program.resident_blocks // 2)
+    # Stepped sequences leave idle blocks, which pass beside a whole sequence but must wait for its segments.
+    longest += stepped * _IDLE_TOKENS * problem.sequences // parallel_jobs
     if problem.length <= longest:
         return unsplit(problem)
     if not problem.packed:

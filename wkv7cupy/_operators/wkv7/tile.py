@@ -36,8 +36,8 @@ class Tile(Family):
         kept = super().kept(problem)
         return kept if problem.size > _LARGEST_WHOLE_HEAD else {"checkpoints": kept["checkpoints"]}
 
-    def forward(self, build: Build, serving: bool = False) -> Program:
-        return sweep(build, serving=serving)
+    def forward(self, build: Build, serving: bool = False, saving: bool = False) -> Program:
+        return sweep(build, serving=serving, saving=saving)
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
         return (backward(build),) if build.size <= _LARGEST_WHOLE_HEAD else (sweep(build, adjoint=True), _keys(build))
@@ -56,7 +56,13 @@ def _key_tiles_bytes(width: int) -> int:
 
 
 def sweep(
-    build: Build, io: Io = _PLAIN, *, adjoint: bool = False, summary: bool = False, serving: bool = False
+    build: Build,
+    io: Io = _PLAIN,
+    *,
+    adjoint: bool = False,
+    summary: bool = False,
+    serving: bool = False,
+    saving: bool = False,
 ) -> Program:
     size, _, capability = build
     all_rows = 2 * size if summary else size
@@ -75,6 +81,7 @@ def sweep(
         "ADJOINT": adjoint,
         "SUMMARY": summary,
         "SERVING": serving,
+        "SAVING": saving,
         "KEEPS_SOLVED": keeps_solved,
         **io.constants,
     }
