@@ -108,7 +108,7 @@ def test_a_compiled_call_does_not_depend_on_what_has_been_imported():
     guards = []
     torch._dynamo.optimize("eager", guard_export_fn=guards.extend, nopython=True)(wkv7)(*tokens)
     assert guards
-    assert not [guard.name for guard in guards if "['sys'].modules" in guard.name]
+    assert not [guard.name for guard in guards if ".modules" in guard.name]
 
 
 @on_each_device
