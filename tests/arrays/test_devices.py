@@ -41,8 +41,8 @@ def test_import_precompiles_head_size_64_on_plain_states(fake, capability, dtype
     fake.machine.capability = capability
     precompile_at_import()
     wanted = {*programs(64, dtype, capability), *wkv7.programs(64, "float32", capability)}
-    other_pools = {("POOL_TYPE", 1), ("POOL_TYPE", 2), ("TRANSPOSED", 1)}
-    names = ["common_copy", *(program.name for program in wanted if other_pools.isdisjoint(program.defines))]
+    at_first_use = {("SAVING", 1), ("POOL_TYPE", 1), ("POOL_TYPE", 2), ("TRANSPOSED", 1)}
+    names = ["common_copy", *(program.name for program in wanted if at_first_use.isdisjoint(program.defines))]
     assert sorted(fake.machine.compiled) == sorted((name, 0) for name in names)
 
 
