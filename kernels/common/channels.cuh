@@ -116,7 +116,9 @@ struct Token {
   }
 
   // The same as it lies in memory.
-  DEVICE Raw load(const Element* array) const { return load_stored(array + at, live ? count : 0, ALIGNED); }
+  DEVICE Raw load(const Element* array, bool wanted = true) const {
+    return load_stored(array + at, live && wanted ? count : 0, ALIGNED);
+  }
 
   template <class T>
   DEVICE void write(T* array, const Channels& p) const {

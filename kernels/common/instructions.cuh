@@ -8,6 +8,9 @@
 #define ROLLED _Pragma("unroll 1")
 #define UNROLL_BY(count) PRAGMA(unroll(count))
 #define CAPABILITY (__CUDA_ARCH__ / 10)
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL  // the target sm_90a
+#define HAS_WGMMA 1
+#endif
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -24,8 +27,17 @@ DEVICE int block_index() { return blockIdx.x; }
 // Tells the compiler that a number is the same in every lane, so that it keeps one copy and branches on it freely.
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
+// Hides how a number was made, so that the compiler adds constants to it in the instructions that use it.
+DEVICE u32 opaque(u32 x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
+// Has the compiler put a branch's code out of the way, where it takes no room in the instruction cache.
+DEVICE bool rarely(bool condition) { return __builtin_expect(condition, false); }
+
 DEVICE void* plain_shared_memory() {
-  extern __shared__ __align__(128) u8 bytes[];
+  extern __shared__ __align__(1024) u8 bytes[];
   return bytes;
 }
 
@@ -267,6 +279,69 @@ DEVICE void store_matrices_transposed(void* row, const u32 (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
                "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
                : "memory");
+}
+
+#endif
+#if HAS_WGMMA
+
+// Products that run while a group of four warps goes on. Each warp has its own c and a, and they share b, which a
+// descriptor finds in shared memory: c (16 x 16, 32 or 64) += a (16x16) times b. Each pointer is to 16 columns of c.
+
+// Between other writes to shared memory and these products' reads of it.
+DEVICE void fence_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+DEVICE void await_wgmma() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Keeps the compiler from moving a register's writes and reads across the instructions above.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+
+DEVICE void pin(const u32& x) { asm volatile("" ::"r"(x) : "memory"); }
+
+// A group of four warps changes its threads' number of registers. It gets more once another group has taken fewer.
+
+template <int COUNT>
+DEVICE void take_fewer_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void take_more_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+#define EIGHT_SUMS(c) "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(c[4]), "+f"(c[5]), "+f"(c[6]), "+f"(c[7])
+#define WGMMA_OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSE_B))
+
+template <bool TRANSPOSE_B>
+DEVICE void wgmma(const u32 (&a)[4], u64 b, float* c0) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7}, "
+      "{%8, %9, %10, %11}, %12, 1, 1, 1, %13;"
+      : EIGHT_SUMS(c0)
+      : WGMMA_OPERANDS);
+}
+
+template <bool TRANSPOSE_B>
+DEVICE void wgmma(const u32 (&a)[4], u64 b, float* c0, float* c1) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, "
+      "%13, %14, %15}, {%16, %17, %18, %19}, %20, 1, 1, 1, %21;"
+      : EIGHT_SUMS(c0), EIGHT_SUMS(c1)
+      : WGMMA_OPERANDS);
+}
+
+template <bool TRANSPOSE_B>
+DEVICE void wgmma(const u32 (&a)[4], u64 b, float* c0, float* c1, float* c2, float* c3) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, "
+      "%13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+      "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
+      : EIGHT_SUMS(c0), EIGHT_SUMS(c1), EIGHT_SUMS(c2), EIGHT_SUMS(c3)
+      : WGMMA_OPERANDS);
 }
 
 #endif

@@ -4,31 +4,27 @@
 KERNEL(THREADS, RESIDENT_BLOCKS) mix_gradients(const MixCall call) {
   Strip strip(call);
   Weights W = read_weights(call, strip.head), dW = {};
-  strip.each_token([&](const Token& token) {
-    OperandGradients of = {token.read(call.dr), token.read(call.dk), token.read(call.da), token.read(call.db)};
-    Channels r = token.read(call.r), w = token.read(call.w), k = token.read(call.k), rate = token.read(call.rate);
-    Channels dlog = token.read(call.dw), dv = token.read(call.dv),
-             dungated = token.read(call.dout) * token.read(call.g);
-    Channels v = token.read(call.v), v_first = v, v_gate = {};
-    if (call.v_first) {
-      v_first = token.read(call.v_first);
-      v_gate = token.read(call.v_gate);
-    }
+  strip.each_token([&](const Token& token, i64) {
+    Raw dr = token.load(call.dr), dk = token.load(call.dk), da = token.load(call.da), db = token.load(call.db);
+    Raw r = token.load(call.r), w = token.load(call.w), k = token.load(call.k), rate = token.load(call.rate);
+    Raw dlog = token.load(call.dw), dv = token.load(call.dv), dout = token.load(call.dout), g = token.load(call.g);
+    RawValues given(call, token);
 
-    Keys keys(k, rate, W);
-    of.dbonus = dot(dungated, mixed_value(v, v_first, v_gate, W));
-    InputGradients inputs(of, r, k, keys, W, dW);
+    Keys keys(widen(k), widen(rate), W);
+    Channels dungated = widen(dout) * widen(g);
+    OperandGradients of = {widen(dr), widen(dk), widen(da), widen(db), dot(dungated, given.mixed(call, W))};
+    InputGradients inputs(of, widen(r), widen(k), keys, W, dW);
     token.write(call.dr, inputs.dr);
     token.write(call.dk, inputs.dk);
     token.write(call.drate, inputs.drate);
 
-    Channels dw = dlog * log_decay(w, W) * (1.f - sigmoid(W.w0, w));
+    Channels dw = widen(dlog) * log_decay(widen(w), W) * (1.f - sigmoid(W.w0, widen(w)));
     dW.w0 += dw;
     token.write(call.dw, dw);
 
-    dv += dungated * bonus_of(r, keys.k, W);
-    if (!call.v_first) return token.write(call.dv, dv);
-    ValueGradients values(dv, v, v_first, v_gate, W, dW);
+    Channels dmixed = widen(dv) + dungated * bonus_of(widen(r), keys.k, W);
+    if (!call.v_first) return token.write(call.dv, dmixed);
+    ValueGradients values(dmixed, widen(given.v), widen(given.v_first), widen(given.v_gate), W, dW);
     token.write(call.dv, values.dv);
     token.write(call.dv_first, values.dv_first);
     token.write(call.dv_gate, values.dv_gate);

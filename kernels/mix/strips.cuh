@@ -20,7 +20,7 @@ struct Strip {
     head = index % call.heads;
   }
 
-  // Every thread goes round equally often, since lanes exchange sums.
+  // Calls f(token, its place in a [B, T, H] array). Every thread goes round equally often, since lanes exchange sums.
   template <class F>
   DEVICE void each_token(F f) const {
     ROLLED
@@ -28,7 +28,8 @@ struct Strip {
       i64 token = first + strip;
       bool real = strip < call.strips && token < call.tokens;
       f(Token{(token * call.heads + head) * N + first_channel(), real ? N - first_channel() : 0,
-              real && is_live(call, token)});
+              real && is_live(call, token)},
+        token * call.heads + head);
     }
   }
 
@@ -38,7 +39,16 @@ struct Strip {
   }
 };
 
-DEVICE Channels read_value(const MixCall& call, const Token& token, const Weights& W) {
-  Channels v = token.read(call.v);
-  return call.v_first ? mixed_value(v, token.read(call.v_first), token.read(call.v_gate), W) : v;
-}
+// A kernel asks for all of a token's arrays before it uses any, and with no branch between, so that it waits once.
+struct RawValues {
+  Raw v, v_first, v_gate;
+
+  DEVICE RawValues(const MixCall& call, const Token& token, bool needs_v = true)
+      : v(token.load(call.v, needs_v)),
+        v_first(token.load(call.v_first, call.v_first)),
+        v_gate(token.load(call.v_gate, call.v_first)) {}
+
+  DEVICE Channels mixed(const MixCall& call, const Weights& W) const {
+    return call.v_first ? mixed_value(widen(v), widen(v_first), widen(v_gate), W) : widen(v);
+  }
+};

@@ -19,15 +19,31 @@ static_assert(THREADS / 32 == WINDOW + 2 * BLOCKS && BLOCKS <= 4, "a warp for ea
 
 struct Slot {
   KeyTiles<N> keys;
-  Tile<N> w, v, dy, dv;
+  Tile<N> w, dv;
+#if GROUPED
+  Tile<N> u, v, x, dy;  // in the pairs that `start_products` takes
+#else
+  Tile<N> v, dy;
+#endif
   Matrices matrices;
 };
 
 struct Handover {
   Tile<N> S[BLOCKS], G[BLOCKS];  // [value, key]
-  Tile<N> u, x;
+#if !GROUPED
+  Tile<N> u, x;  // here they take less room
+#endif
   MatrixGradients dM;
 };
+
+// Whichever has u and x.
+DEVICE auto& solved_in(Slot& slot, Handover& handover) {
+#if GROUPED
+  return slot;
+#else
+  return handover;
+#endif
+}
 
 struct Rings {
   // Whole windows change hands, so that the producers run in step and share what the instruction cache fetches.
@@ -96,6 +112,9 @@ struct Backward {
       Step step = read_state<false>(S, V, slot.keys, slot.matrices);
       kept.S[i] = step.snapshot;
       kept.U[i] = step.solved;
+#if GROUPED
+      slot.u[warp].transposed().store(step.solved);
+#endif
       if (i < WINDOW - 1) update_state(S, V, step.solved, slot.keys, strong >> i & 1);
     }
     return kept;
@@ -117,12 +136,13 @@ struct Backward {
       Handover& to = memory.handovers[visit];
       if (visit >= HANDOVERS) memory.handovers.used.await(visit - HANDOVERS);
       hand_over(to.S[warp], kept.S[i]);
-      to.u[warp].transposed().store(kept.U[i]);
+      if (!GROUPED) solved_in(slot, to).u[warp].transposed().store(kept.U[i]);
       if (i == 1) next = recall(round + 1, warp);
       Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices, strong >> i & 1);
       hand_over(to.G[warp], step.snapshot);
-      to.x[warp].transposed().store(step.solved);
+      solved_in(slot, to).x[warp].transposed().store(step.solved);
       Io::leave_dv(slot.dv[warp].transposed(), step.output);
+      publish();
       memory.handovers.filled.post(visit);
     }
     return next;
@@ -140,7 +160,7 @@ struct Backward {
       memory.windows.filled.await(round);
       // With no branch inside a window, its loads overlap its products.
       u32 strong = Format::MAY_BE_STRONG ? vote(memory.windows[round][lane_index() % WINDOW].keys.strong) : 0;
-      checkpoint = strong == 0 ? take_back(dS, S, round, warp, 0) : take_back(dS, S, round, warp, strong);
+      checkpoint = rarely(strong) ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
     }
     dS.store(piece.end(call, true), 16 * warp);
     piece.release_next_leg(call);
@@ -150,19 +170,28 @@ struct Backward {
     bool strong = Format::MAY_BE_STRONG && vote(slot.keys.strong);
     KeyGradients<N> gradients = {call, tokens, slot.keys, slot.w, warp, 16 * warp};
     MatrixGradientSums<BLOCKS> dM = {warp};
+    auto& solved = solved_in(slot, from);
+    Snapshot S, G;
     UNROLL
     for (int j = 0; j < BLOCKS; j++) {
-      ValueOperands values = {from.u[j], slot.v[j], from.x[j], slot.dy[j]};
-      dM.add(values);
-      gradients.add_state_terms(from.S[j][warp].transposed().load(), from.G[j][warp].transposed().load(), values);
+      S.block[j] = from.S[j][warp].transposed().load();
+      G.block[j] = from.G[j][warp].transposed().load();
     }
+    gradients.start_state_terms(S.block, G.block, dM,
+                                [&](int j) { return ValueOperands{solved.u[j], slot.v[j], solved.x[j], slot.dy[j]}; });
     KeyOperands operands = load_operands(slot.keys, warp);
     dM.store(from.dM);
     ChunkDecays decays = read_decays(call, tokens, slot.w, warp, 16 * warp);
+    gradients.finish_terms();
     sync_group<BLOCKS>();
-    if (!strong) return gradients.finish_mild(operands, decays, from.dM);
-    fetch_again(call, tokens, slot.keys, warp);
-    gradients.finish_strong(from.dM);
+    if (rarely(strong)) {
+      fetch_again(call, tokens, slot.keys, warp);
+      return gradients.finish_strong(from.dM);
+    }
+    Accumulator across = gradients.start_matrix_terms(operands, from.dM);
+    RunningProducts P = products_by_channel(decays);
+    gradients.finish_terms();
+    gradients.finish_mild(operands, decays, P, across);
   }
 
   DEVICE void finish_keys(int warp) const {

@@ -11,7 +11,7 @@
 // The kernel includes its `Format` first (tile/formats.cuh).
 #pragma once
 #include "common/decay.cuh"
-#include "tile/tiles.cuh"
+#include "tile/products.cuh"
 
 // The decays of 16 channels, [channel, token]. The tensor cores sum their logarithms, in f16: that is more precise than
 // a bf16 w, and keeps a d near 1 as well as float32 does.
@@ -36,7 +36,7 @@ template <int COUNT, bool GONE = false, int WIDTH>
 DEVICE void read_w(float* w, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
                    int first_channel) {
   i64 head_start = GONE ? tokens.origin % (i64(call.heads) * N) : 0;
-  if (GONE || Format::wide_w(call)) {
+  if (GONE || rarely(Format::wide_w(call))) {
     UNROLL
     for (int i = 0; i < 8 * COUNT; i++) {
       int t = column_of(i % 8);
@@ -111,11 +111,11 @@ DEVICE Fragment scaled(const Fragment& input, const Accumulator& factors) {
 // A chunk's r, k, a and b, which become R, K, A and B in place, and at last their gradients.
 template <int WIDTH>
 struct KeyTiles {
-  Tile<WIDTH> r, k, a, b;
+  Tile<WIDTH> a, r, b, k;  // in the pairs that `start_products` takes
   ColumnFactors<WIDTH> P;
   bool strong;
 
-  DEVICE bool is_strong() const { return Format::MAY_BE_STRONG && strong; }
+  DEVICE bool is_strong() const { return Format::MAY_BE_STRONG && rarely(strong); }
 };
 
 // One block of each.

@@ -21,7 +21,7 @@
 
 // One block of a chunk's value-side operands, each [token, value].
 struct ValueOperands {
-  Fragment U, V, X, dY;
+  Right<N> U, V, X, dY;
 };
 
 struct MatrixGradients {
@@ -29,9 +29,9 @@ struct MatrixGradients {
 
   DEVICE Square::View ab() { return squares[0].block(); }
 
-  DEVICE Square::View ak() { return squares[1].block(); }
+  DEVICE Square::View rb() { return squares[1].block(); }
 
-  DEVICE Square::View rb() { return squares[2].block(); }
+  DEVICE Square::View ak() { return squares[2].block(); }
 
   DEVICE Square::View rk() { return squares[3].block(); }
 };
@@ -46,7 +46,7 @@ struct MatrixGradientSums {
     UNROLL
     for (int n = 0; n < 4 / WARPS; n++) {
       int i = n * WARPS + warp;
-      add_product(sums[n], select(i < 2, values.X, values.dY), select(i % 2, values.V, values.U));
+      add_product(sums[n], as_left(select(i % 2, values.dY, values.X)), select(i < 2, values.U, values.V));
     }
   }
 
@@ -54,8 +54,9 @@ struct MatrixGradientSums {
     UNROLL
     for (int n = 0; n < 4 / WARPS; n++) {
       int i = n * WARPS + warp;
-      dM.squares[i].block().store(lower(pack(sums[n]), i < 2));
+      dM.squares[i].block().store(lower(pack(sums[n]), i % 2 == 0));
     }
+    publish();
   }
 };
 
@@ -90,27 +91,42 @@ struct KeyGradients {
   int block, first_channel;  // in the tiles, and in the head
   Accumulator dR = {}, dK = {}, dA = {}, dB = {}, GS = {};
 
-  // Adds the terms in S and G for one value block. Both come as [key, value].
-  DEVICE void add_state_terms(const Fragment& S, const Fragment& G, const ValueOperands& values) {
-    add_product(dR, S, values.dY);
-    add_product(dA, S, values.X);
-    add_product(dB, G, values.U);
-    add_product(dK, G, values.V);
-    add_product(GS, G, S);
+  // The terms in S and G for a batch of value blocks, and their part of dM. S and G come as [key, value].
+  template <class Sums, class F>
+  DEVICE void start_state_terms(const Fragment (&S)[BATCH], const Fragment (&G)[BATCH], Sums& dM, F values_in_block) {
+    UNROLL
+    for (int j = 0; j < BATCH; j++) {
+      add_product(GS, G[j], S[j]);
+      if (ASYNC) dM.add(values_in_block(j));
+    }
+    begin_products(dR, dK, dA, dB, S, G);
+    UNROLL
+    for (int j = 0; j < BATCH; j++) {
+      ValueOperands values = values_in_block(j);
+      start_products(dA, dR, S[j], values.X, values.dY);
+      start_products(dB, dK, G[j], values.U, values.V);
+      if (!ASYNC) dM.add(values);
+    }
+    commit_products();
   }
 
-  DEVICE void finish_mild(const KeyOperands& operands, const ChunkDecays& decays, MatrixGradients& dM) {
-    RunningProducts P = products_by_channel(decays);
+  DEVICE void finish_terms() { await_products(dR, dK, dA, dB); }
+
+  // For a mild chunk. Returns the part of d ln d that is the same for all tokens, which is without these terms.
+  DEVICE Accumulator start_matrix_terms(const KeyOperands& operands, MatrixGradients& dM) {
+    Accumulator across = diagonal(GS) + dR * unpack(operands.R) + dA * unpack(operands.A);
+    begin_products(dR, dK, dA, dB, across, operands.R, operands.K, operands.A, operands.B);
+    start_products(dA, dR, operands.B, dM.ab(), dM.rb());
+    start_products(dB, dK, operands.A, dM.ab().transposed(), dM.ak().transposed());
+    start_products(dA, dR, operands.K, dM.ak(), dM.rk());
+    start_products(dB, dK, operands.R, dM.rb().transposed(), dM.rk().transposed());
+    commit_products();
+    return row_sums(across);
+  }
+
+  DEVICE void finish_mild(const KeyOperands& operands, const ChunkDecays& decays, const RunningProducts& P,
+                          const Accumulator& across) {
     Accumulator R = unpack(operands.R), A = unpack(operands.A);
-    Accumulator across = row_sums(diagonal(GS) + dR * R + dA * A);
-    add_product(dA, operands.B, dM.ab());
-    add_product(dR, operands.B, dM.rb());
-    add_product(dB, operands.A, dM.ab().transposed());
-    add_product(dK, operands.A, dM.ak().transposed());
-    add_product(dA, operands.K, dM.ak());
-    add_product(dR, operands.K, dM.rk());
-    add_product(dB, operands.R, dM.rb().transposed());
-    add_product(dK, operands.R, dM.rk().transposed());
     Accumulator e = dA * A + dR * R - dB * unpack(operands.B) - dK * unpack(operands.K);
     Accumulator dw = (across - sums_before(e) - dA * A) * decays.slope;
     store(dR * P.through, dw, dK * P.inverse, dA * P.before, dB * P.inverse);

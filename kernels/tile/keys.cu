@@ -38,7 +38,7 @@ struct Scaled {
   DEVICE Scaled(const Call& call, const Tokens& tokens, Stage& stage, int warp, int first_channel) {
     ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);
     strong = vote(decays.strong());
-    if (strong) {
+    if (rarely(strong)) {
       StrongBlock<KEYS> block(call, tokens, stage.keys, stage.w, warp, first_channel);
       Runs whole = whole_chunk(block.d);
       operands = block.operands(whole);
@@ -50,8 +50,10 @@ struct Scaled {
     P = last_column(products.through);
   }
 
-  DEVICE Accumulator P_if(bool wanted) const {
-    return entrywise([&](int e) { return wanted ? P.x[e] : 1; });
+  template <int COUNT>
+  DEVICE void decay(Accumulator (&rows)[COUNT]) const {
+    UNROLL
+    for (Accumulator& block : rows) block = block * P;
   }
 };
 
@@ -107,13 +109,16 @@ struct Keys {
   // The state passes through bf16 here, but at most three times from a checkpoint.
   DEVICE void replay(Stage& stage, const Tokens& tokens, Snapshot& S) const {
     Scaled chunk(call, tokens, stage, warp, first_channel);
-    Accumulator first = chunk.P_if(chunk.strong), last = chunk.P_if(!chunk.strong);
     UNROLL
-    for (int j = 0; j < BLOCKS; j++) {
-      Accumulator sum = unpack(S.block[j]) * first;
-      add_product(sum, chunk.operands.B, stage.u[j].transposed());
-      add_product(sum, chunk.operands.K, stage.v[j].transposed());
-      S.block[j] = pack(sum * last);
+    for (int first = 0; first < BLOCKS; first += BATCH) {
+      Accumulator sums[BATCH];
+      UNROLL
+      for (int j = 0; j < BATCH; j++) sums[j] = unpack(S.block[first + j]);
+      if (rarely(chunk.strong)) chunk.decay(sums);
+      add_outer_products(sums, chunk.operands.B, stage.u, chunk.operands.K, stage.v, first);
+      if (!rarely(chunk.strong)) chunk.decay(sums);
+      UNROLL
+      for (int j = 0; j < BATCH; j++) S.block[first + j] = pack(sums[j]);
     }
   }
 
@@ -125,33 +130,35 @@ struct Keys {
     Scaled chunk(call, tokens, stage, warp, first_channel);
     KeyGradients<KEYS> gradients = {call, tokens, stage.keys, stage.w, warp, first_channel};
     MatrixGradientSums<WARPS> sums = {warp};
-    Accumulator first = chunk.P_if(!chunk.strong);
+    if (!rarely(chunk.strong)) chunk.decay(dS.block);
     UNROLL
-    for (int j = 0; j < BLOCKS; j++) {
-      ValueOperands values = {stage.u[j], stage.v[j], stage.x[j], stage.dy[j]};
-      sums.add(values);
-      dS.block[j] = dS.block[j] * first;
-      gradients.add_state_terms(S.block[j], pack(dS.block[j]), values);
+    for (int first = 0; first < BLOCKS; first += BATCH) {
+      Fragment G[BATCH];
+      UNROLL
+      for (int j = 0; j < BATCH; j++) G[j] = pack(dS.block[first + j]);
+      gradients.start_state_terms(batch(S.block, first), G, sums, [&](int j) {
+        return ValueOperands{stage.u[first + j], stage.v[first + j], stage.x[first + j], stage.dy[first + j]};
+      });
+      gradients.finish_terms();
     }
     sums.store(dM);
-    if (chunk.strong) {
-      UNROLL
-      for (int j = 0; j < BLOCKS; j++) dS.block[j] = dS.block[j] * chunk.P;
+    if (rarely(chunk.strong)) {
+      chunk.decay(dS.block);
     } else {
       S_is_free();
     }
-    UNROLL
-    for (int j = 0; j < BLOCKS; j++) {
-      add_product(dS.block[j], chunk.operands.A, stage.x[j].transposed());
-      add_product(dS.block[j], chunk.operands.R, stage.dy[j].transposed());
-    }
+    add_outer_products(dS.block, chunk.operands.A, stage.x, chunk.operands.R, stage.dy);
     sync_block();
-    if (chunk.strong) {
+    // A warp with a strong chunk must take part, as the other three may have mild ones.
+    if (rarely(chunk.strong)) chunk.operands = {};
+    Accumulator across = gradients.start_matrix_terms(chunk.operands, dM);
+    gradients.finish_terms();
+    if (rarely(chunk.strong)) {
       gradients.finish_strong(dM);
       return S_is_free();
     }
     ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);  // again, to spare registers
-    gradients.finish_mild(chunk.operands, decays, dM);
+    gradients.finish_mild(chunk.operands, decays, products_by_channel(decays), across);
   }
 };
 
@@ -175,6 +182,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
     await_copies<0>();
     stage.v.round_to_bf16<THREADS>();
     stage.dy.round_to_bf16<THREADS>();
+    publish();
     sync_block();
     keys.fetch(memory.stages[parity ^ 1], visit.next());
 

@@ -5,9 +5,9 @@
 #include "tile/strong.cuh"
 
 struct Matrices {
-  Square ak, rb, rk, W_transposed;
+  Square rb, ak, rk, W_transposed;  // in the order that `start_products` needs
 
-  // Mab in float32, which lies over `ak` and `rb` until it is inverted.
+  // Mab in float32, which lies over `rb` and `ak` until it is inverted.
   DEVICE float* ab(int row) { return reinterpret_cast<float*>(this) + row * CHUNK; }
 };
 
@@ -116,11 +116,12 @@ DEVICE void prepare(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, T
   sync_warp();
   strong = Format::MAY_BE_STRONG && vote(strong);
   if (lane_index() == 0) keys.strong = strong;
-  if (strong) M = prepare_strong<WITH_R, WITH_K>(call, tokens, keys, w);
+  if (rarely(strong)) M = prepare_strong<WITH_R, WITH_K>(call, tokens, keys, w);
   UNROLL
   for (int e = 0; e < 8; e += 2) vector_at<2>(m.ab(row_of(e)) + column_of(e)) = {{M.ab.x[e], M.ab.x[e + 1]}};
   invert(m);
   if (WITH_K) m.ak.block().store(lower(pack(M.ak), true));
   if (WITH_R) m.rb.block().store(lower(pack(M.rb)));
   if (WITH_R && WITH_K) m.rk.block().store(lower(pack(M.rk)));
+  publish();
 }

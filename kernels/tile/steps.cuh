@@ -17,52 +17,61 @@ struct Step {
   Snapshot snapshot;   // S, or G
 };
 
+// Both steps begin so: `unsolved` = input Pᵀ + state pᵀ and, if asked for, `output` = input Qᵀ + state qᵀ.
+template <bool OUTPUT, class View>
+DEVICE Step project(Accumulator& unsolved, const StateRows& state, const Fragment& input, View P, View Q, Tile<N>& p,
+                    Tile<N>& q) {
+  Step step = {};
+  UNROLL
+  for (int first = 0; first < state.BLOCKS; first += BATCH) {
+    auto& blocks = batch(step.snapshot.block, first);
+    UNROLL
+    for (int j = 0; j < BATCH; j++) blocks[j] = pack(state.block[first + j]);
+    if (OUTPUT) {
+      begin_products(unsolved, step.output, input, blocks);
+      if (first == 0) start_products(unsolved, step.output, input, P, Q);
+      UNROLL
+      for (int j = 0; j < BATCH; j++) start_products(unsolved, step.output, blocks[j], p[first + j], q[first + j]);
+      commit_products();
+      await_products(unsolved, step.output);
+    } else {
+      begin_products(unsolved, input, blocks);
+      if (first == 0) start_product(unsolved, input, P);
+      UNROLL
+      for (int j = 0; j < BATCH; j++) start_product(unsolved, blocks[j], p[first + j]);
+      commit_products();
+      await_products(unsolved);
+    }
+  }
+  return step;
+}
+
 template <bool OUTPUT>
 DEVICE Step read_state(const StateRows& S, const Fragment& V, KeyTiles<N>& keys, Matrices& m) {
-  Step step;
-  Accumulator unsolved = product(V, m.ak.block());
-  if (OUTPUT) step.output = product(V, m.rk.block());
-  UNROLL
-  for (int j = 0; j < S.BLOCKS; j++) {
-    step.snapshot.block[j] = pack(S.block[j]);
-    add_product(unsolved, step.snapshot.block[j], keys.a[j]);
-    if (OUTPUT) add_product(step.output, step.snapshot.block[j], keys.r[j]);
-  }
-  step.solved = pack(product(pack(unsolved), m.W_transposed.block().transposed()));
-  if (OUTPUT) add_product(step.output, step.solved, m.rb.block());
+  Fragment W = m.W_transposed.block().transposed(), rb = OUTPUT ? m.rb.block() : Fragment{};
+  Accumulator unsolved = {};
+  Step step = project<OUTPUT>(unsolved, S, V, m.ak.block(), m.rk.block(), keys.a, keys.r);
+  step.solved = pack(product(pack(unsolved), W));
+  if (OUTPUT) add_product(step.output, step.solved, rb);
   return step;
 }
 
 DEVICE void update_state(StateRows& S, const Fragment& V, const Fragment& U, KeyTiles<N>& keys, bool strong) {
   if (strong) S.scale_columns(keys.P);
-  UNROLL
-  for (int j = 0; j < S.BLOCKS; j++) {
-    add_product(S.block[j], V, keys.k[j].transposed());
-    add_product(S.block[j], U, keys.b[j].transposed());
-  }
+  add_outer_products(S.block, V, keys.k, U, keys.b);
   if (!strong) S.scale_columns(keys.P);
 }
 
 template <bool OUTPUT>
 DEVICE Step adjoint_step(StateRows& dS, const Fragment& dY, KeyTiles<N>& keys, Matrices& m, bool strong) {
-  Step step;
   if (!strong) dS.scale_columns(keys.P);
-  Accumulator unsolved = product(dY, m.rb.block().transposed());
-  if (OUTPUT) step.output = product(dY, m.rk.block().transposed());
-  UNROLL
-  for (int j = 0; j < dS.BLOCKS; j++) {
-    step.snapshot.block[j] = pack(dS.block[j]);
-    add_product(unsolved, step.snapshot.block[j], keys.b[j]);
-    if (OUTPUT) add_product(step.output, step.snapshot.block[j], keys.k[j]);
-  }
-  step.solved = pack(product(pack(unsolved), m.W_transposed.block()));
-  if (OUTPUT) add_product(step.output, step.solved, m.ak.block().transposed());
+  Fragment W = m.W_transposed.block(), ak = OUTPUT ? m.ak.block().transposed() : Fragment{};
+  Accumulator unsolved = {};
+  Step step = project<OUTPUT>(unsolved, dS, dY, m.rb.block().transposed(), m.rk.block().transposed(), keys.b, keys.k);
+  step.solved = pack(product(pack(unsolved), W));
+  if (OUTPUT) add_product(step.output, step.solved, ak);
 
   if (strong) dS.scale_columns(keys.P);
-  UNROLL
-  for (int j = 0; j < dS.BLOCKS; j++) {
-    add_product(dS.block[j], dY, keys.r[j].transposed());
-    add_product(dS.block[j], step.solved, keys.a[j].transposed());
-  }
+  add_outer_products(dS.block, dY, keys.r, step.solved, keys.a);
   return step;
 }

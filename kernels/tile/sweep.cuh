@@ -20,6 +20,7 @@
 constexpr int CONSUMERS = THREADS / 32 - PRODUCERS;
 constexpr int ROWS = 16 * CONSUMERS, VALUES = ROWS < N ? ROWS : N;
 constexpr int SLICES = (SUMMARY ? 2 * N : N) / ROWS;
+static_assert(!GROUPED || (PRODUCERS % 4 == 0 && CONSUMERS % 4 == 0), "consumers come in aligned groups of four");
 constexpr bool WITH_R = !SUMMARY || ADJOINT, WITH_K = !SUMMARY || !ADJOINT;
 
 struct KeySlot {
@@ -77,7 +78,8 @@ struct Sweep {
   }
 
   DEVICE void keep_checkpoint(const StateRows& S, int t, int top) const {
-    if (ADJOINT || SUMMARY || SERVING || !call.checkpoints || t % CHECKPOINT_TOKENS || !piece.has_checkpoint(t)) return;
+    if (ADJOINT || SUMMARY || SERVING || !rarely(t % CHECKPOINT_TOKENS == 0)) return;
+    if (!call.checkpoints || !piece.has_checkpoint(t)) return;
     bf16* checkpoint = piece.checkpoint<bf16>(call, t);
     UNROLL
     for (int j = 0; j < S.BLOCKS; j++) checkpoint_block(checkpoint, top / 16, j) = pack(S.block[j]);
@@ -173,6 +175,15 @@ DEVICE void sweep(const Arguments& call) {
   memory.open();
   Sweep<Io> sweep = {call, piece, io, memory, ceil_div(piece.length, CHUNK), piece.slice * ROWS};
   int warp = warp_index();
-  if (warp < PRODUCERS) return sweep.produce(warp);
-  sweep.consume(warp - PRODUCERS);
+  if (warp < PRODUCERS) {
+#if GROUPED && HAS_WGMMA
+    if (N == 256) take_fewer_registers<120>();
+#endif
+    sweep.produce(warp);
+  } else {
+#if GROUPED && HAS_WGMMA
+    if (N == 256) take_more_registers<192>();
+#endif
+    sweep.consume(warp - PRODUCERS);
+  }
 }

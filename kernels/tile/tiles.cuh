@@ -155,12 +155,19 @@ DEVICE Fragment lower(const Fragment& m, bool strictly = false) { return m & tri
 //     row 1                               1 0 3 2 5 4 7 6
 //     row 2                               2 3 0 1 6 7 4 5    and so on
 //
-// The banks span 64 numbers. In a narrower tile, the rows that lie in one such span have the same order.
+// The banks span 64 numbers. In a narrower tile, the rows that lie in one such span have the same order. A wider one
+// has eight rows of its first 64 columns, eight of the next 64, and so on. These are also the layouts of `wgmma`.
 template <int WIDTH>
 DEVICE u32 tile_offset(u32 row, u32 column) {
   constexpr u32 ROWS_A_SPAN = WIDTH < 64 ? 64 / WIDTH : 1;
   u32 swizzle = row % 8 / ROWS_A_SPAN;
-  return row * WIDTH + (column ^ (8 * swizzle));
+  if (WIDTH <= 64) return row * WIDTH + (column ^ (8 * swizzle));
+  return row / 8 * 8 * WIDTH + (column / 64 * 8 + row % 8) * 64 + (column % 64 ^ (8 * swizzle));
+}
+
+// For an offset that depends on the lane. Taken as bytes, it serves every tile from one register.
+DEVICE u16* lane_place(u16* tile, u32 offset) {
+  return reinterpret_cast<u16*>(reinterpret_cast<u8*>(tile) + opaque(2 * offset));
 }
 
 // A view of a 16x16 matrix in such a tile.
@@ -174,8 +181,8 @@ struct Block {
   // The swizzle stays within a span of 64 columns, where adding a block's first column is an exclusive or. Written so,
   // the part that depends on the lane is the same for every block of every tile, and takes one register.
   DEVICE u16& stored(u32 row, u32 column) const {
-    u16* span = tile + first_column / 64 * 64;
-    return span[tile_offset<WIDTH>(row, column) ^ (first_column % 64)];
+    u16* span = tile + tile_offset<WIDTH>(0, first_column / 64 * 64);
+    return *lane_place(span, tile_offset<WIDTH>(row, column) ^ (first_column % 64));
   }
 
   // The run that this lane names when the view's quarters move by columns, or else by rows.
@@ -214,6 +221,11 @@ struct Block {
   DEVICE operator Fragment() const { return load(false); }
 };
 
+template <int WIDTH>
+DEVICE Block<WIDTH> select(bool first, Block<WIDTH> p, Block<WIDTH> q) {
+  return {first ? p.tile : q.tile, p.first_column};
+}
+
 // A number for each column of a tile, stored in the order in which lanes hold those.
 template <int WIDTH>
 struct ColumnFactors {
@@ -241,9 +253,9 @@ struct ColumnFactors {
   }
 };
 
-// Sixteen rows, as a rule a chunk's tokens.
+// Sixteen rows, as a rule a chunk's tokens. `wgmma` takes the swizzle from the address, so there it must start afresh.
 template <int WIDTH>
-struct alignas(128) Tile {
+struct alignas(!GROUPED ? 128 : WIDTH < 64 ? 16 * WIDTH : 1024) Tile {
   static constexpr int BLOCKS = WIDTH / 16;
   u16 data[CHUNK * WIDTH];
 
@@ -253,27 +265,30 @@ struct alignas(128) Tile {
 
   // MOVERS consecutive threads share each move below, and each always takes the same 16 bytes. So a thread may fetch
   // into a tile that it has just drained, or round one that it has just awaited, with no barrier between.
+  // Calls f(run, token, its place from the thread's first run in a [B, T, H, N] array).
   template <int MOVERS, class F>
-  DEVICE void each_own(F f) {
-    constexpr int RUNS = WIDTH / 8;
-    static_assert(MOVERS % RUNS == 0 && CHUNK * RUNS % MOVERS == 0, "whole tokens at a time");
-    u32 mover = u32(thread_index()) % MOVERS, channel = mover % RUNS * 8;
+  DEVICE void each_own(i64 stride, F f) {
+    constexpr int SPAN_RUNS = WIDTH < 64 ? WIDTH / 8 : 8, AT_ONCE = MOVERS / SPAN_RUNS;
+    static_assert(CHUNK % AT_ONCE == 0, "whole tokens at a time");
+    u32 mover = u32(thread_index()) % MOVERS, own = mover / SPAN_RUNS, channel = mover % SPAN_RUNS * 8;
     UNROLL
-    for (int first = 0; first < CHUNK; first += MOVERS / RUNS) {
-      int token = first + mover / RUNS;
-      f(reinterpret_cast<Fragment&>((*this)(token, channel)), token);
+    for (int first = 0; first < CHUNK; first += AT_ONCE) {
+      u16* row = lane_place(data, tile_offset<WIDTH>(first % 8 + own, channel));
+      UNROLL
+      for (int span = 0; span < WIDTH; span += 64) {
+        f(*reinterpret_cast<Fragment*>(row + tile_offset<WIDTH>(first / 8 * 8, span)), first + own,
+          first * stride + span);
+      }
     }
   }
 
   // Calls f(run, token, its place in the array).
   template <int MOVERS, class T, class F>
   DEVICE void each_move(T* array, const Tokens& tokens, F f) {
+    constexpr int COLUMNS = WIDTH < 64 ? WIDTH : 64;
     u32 first = u32(thread_index()) % MOVERS * 8;
-    T* place = array + tokens.at(first / WIDTH, first % WIDTH);
-    each_own<MOVERS>([&](Fragment& run, int t) {
-      f(run, t, place);
-      place += i64(tokens.stride) * (8 * MOVERS / WIDTH);
-    });
+    T* place = array + tokens.at(first / COLUMNS, first % COLUMNS);
+    each_own<MOVERS>(tokens.stride, [&](Fragment& run, int t, i64 further) { f(run, t, place + further); });
   }
 
   // Tokens that are not live arrive as zeros.
@@ -286,8 +301,8 @@ struct alignas(128) Tile {
   // Tokens that are not live leave as zeros.
   template <int MOVERS = 32, class T>
   DEVICE void drain(T* array, const Tokens& tokens) {
-    if (tokens.unmasked != 0xffff) {
-      each_own<MOVERS>([&](Fragment& run, int t) {
+    if (rarely(tokens.unmasked != 0xffff)) {
+      each_own<MOVERS>(0, [&](Fragment& run, int t, i64) {
         if (!tokens.live(t)) run = {};
       });
     }
@@ -299,7 +314,7 @@ struct alignas(128) Tile {
 
   template <int MOVERS = 32>
   DEVICE void round_to_bf16() {
-    if (ELEMENT_IS_F16) each_own<MOVERS>([](Fragment& run, int) { run = pack(unpack<f16>(run)); });
+    if (ELEMENT_IS_F16) each_own<MOVERS>(0, [](Fragment& run, int, i64) { run = pack(unpack<f16>(run)); });
   }
 };
 

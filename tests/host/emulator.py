@@ -91,7 +91,7 @@ class Emulator:
         assert 0 < program.threads <= ctypes.c_int.in_dll(library, "host_launch_bound").value <= 1024
         assert len(parameters) == ctypes.c_int.in_dll(library, "host_parameter_bytes").value
         (ctypes.c_char * len(parameters)).in_dll(library, "host_parameters").raw = parameters
-        shared = self.memory.empty("shared memory", (program.shared_bytes,), np.uint8, alignment=128)
+        shared = self.memory.empty("shared memory", (program.shared_bytes,), np.uint8, alignment=1024)
         failure = Failure()
         build.runtime().run_grid(
             library.host_entry,

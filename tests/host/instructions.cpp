@@ -52,6 +52,36 @@ struct Copies {
   int open_group;
 } copies[MAX_THREADS];
 
+// Sixteen columns of a wgmma that has been started.
+struct Product {
+  u32 a[4], b[4];
+  u64 descriptor;
+  bool transposed, committed;
+  int first_column;
+  float* c;
+
+  // The manual's layouts with a swizzle. A row of `width` bytes runs along k, or along n if transposed.
+  u16 element(int k, int n) const {
+    const u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
+    const u32 stride = (descriptor >> 32 & 0x3fff) * 16, width = 256 >> (descriptor >> 62);
+    const u32 plain = transposed ? start + 2 * n / width * leading + 2 * n % width + k / 8 * stride + k % 8 * width
+                                 : start + n / 8 * stride + n % 8 * width + 2 * k;
+    const u32 address = plain ^ (plain / 128 * 16 & (width - 1));
+    check_shared(shared + address / 16 * 16, "wgmma");
+    return *reinterpret_cast<const u16*>(shared + address);
+  }
+
+  // This lane's words of b, as two of `mma` would take them.
+  void read_b(u32 (&words)[4]) const {
+    for (int i = 0; i < 4; i++) {
+      const int k = lane() % 4 * 2 + i % 2 * 8, n = first_column + lane() / 4 + i / 2 * 8;
+      words[i] = element(k, n) | element(k + 1, n) << 16;
+    }
+  }
+};
+
+std::vector<Product> products[MAX_THREADS];
+
 int polls;
 
 // An 8x8 matrix is spread over a warp with columns 2j and 2j + 1 of row i in lane 4i + j.
@@ -134,6 +164,7 @@ void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1, int line) {
 
 void emulator::begin_block() {
   for (Copies& own : copies) own.in_flight.clear();
+  for (auto& own : products) own.clear();
   polls = 0;
 }
 
@@ -244,6 +275,8 @@ u32 pack_bf16(float first, float second) { return float_to_bf16(first) | float_t
 
 u32 pack_f16(float first, float second) { return float_to_f16(first) | float_to_f16(second) << 16; }
 
+u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared; }
+
 // A barrier in shared memory.
 
 struct Phases {
@@ -313,3 +346,26 @@ u32 transpose_matrix(u32 m, int line) {
 void mma_bf16(float* c, const u32 (&a)[4], u32 b0, u32 b1, int line) { mma<bf16_to_float>(c, a, b0, b1, line); }
 
 void mma_f16(float* c, const u32 (&a)[4], u32 b0, u32 b1, int line) { mma<f16_to_float>(c, a, b0, b1, line); }
+
+// A wgmma adds to its sums only when it is awaited, and its right operand must stay as it is until then.
+
+void start_wgmma(const u32 (&a)[4], u64 b, bool transposed, int first_column, float* c) {
+  Product product{{a[0], a[1], a[2], a[3]}, {}, b, transposed, false, first_column, c};
+  product.read_b(product.b);
+  products[thread].push_back(product);
+}
+
+void commit_wgmma() {
+  for (Product& product : products[thread]) product.committed = true;
+}
+
+void await_wgmma(int line) {
+  for (const Product& product : products[thread]) {
+    u32 b[4];
+    product.read_b(b);
+    if (!product.committed) fail("line %d awaits a wgmma that was never committed", line);
+    if (memcmp(b, product.b, sizeof b)) fail("line %d awaits a wgmma whose operand has changed", line);
+    for (int half = 0; half < 2; half++) mma_bf16(product.c + 4 * half, product.a, b[2 * half], b[2 * half + 1], line);
+  }
+  products[thread].clear();
+}

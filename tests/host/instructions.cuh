@@ -36,6 +36,10 @@ inline i64 max(i64 x, i64 y) { return x > y ? x : y; }
 [[gnu::const]] int block_index();
 [[gnu::const]] void* shared_memory();
 
+inline u32 opaque(u32 x) { return x; }
+
+inline bool rarely(bool condition) { return condition; }
+
 inline void* plain_shared_memory() { return shared_memory(); }
 
 void sync_block(int line = __builtin_LINE());
@@ -102,6 +106,8 @@ u32 pack_f16_toward_zero(float first, float second);
 u32 pack_bf16(float first, float second);
 u32 pack_f16(float first, float second);
 
+u32 shared_address(const void* pointer);
+
 void start_phases(u64* barrier, int threads);
 void arrive_in_phase(u64* barrier);
 void await_phase(u64* barrier, int parity, int line = __builtin_LINE());
@@ -126,5 +132,34 @@ void mma_f16(float* c, const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_L
 
 void store_matrices(void* row, const u32 (&m)[4], int line = __builtin_LINE());
 void store_matrices_transposed(void* row, const u32 (&m)[4], int line = __builtin_LINE());
+
+#endif
+#if CAPABILITY == 90
+#define HAS_WGMMA 1
+
+inline void fence_for_wgmma() {}
+
+inline void begin_wgmma() {}
+
+void commit_wgmma();
+void await_wgmma(int line = __builtin_LINE());
+
+inline void pin(float&) {}
+
+inline void pin(const u32&) {}
+
+template <int COUNT>
+void take_fewer_registers() {}
+
+template <int COUNT>
+void take_more_registers() {}
+
+void start_wgmma(const u32 (&a)[4], u64 b, bool transposed, int first_column, float* c);
+
+template <bool TRANSPOSE_B, class... Sums>
+void wgmma(const u32 (&a)[4], u64 b, Sums... sums) {
+  int block = 0;
+  (start_wgmma(a, b, TRANSPOSE_B, 16 * block++, sums), ...);
+}
 
 #endif

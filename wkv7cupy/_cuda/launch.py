@@ -103,7 +103,8 @@ def translation_unit(program: Program) -> tuple[str, tuple[str, ...]]:
 
 def _compile(device: int, program: Program) -> Any:
     cupy = runtime.cupy()
-    code, options = translation_unit(program)
+    # CuPy names a target too, and before 12.9 NVRTC refuses a second. The kernels then do without its instructions.
+    code, options = translation_unit(program if runtime.nvrtc_version() >= (12, 9) else program._replace(architecture=None))
     try:
         with current(device):
             kernel = cupy.RawModule(code=code, options=options).get_function(program.name)

@@ -20,7 +20,7 @@ class Program(NamedTuple):
     shared_bytes: int = 0
     slices: int = 1  # blocks that share one head
     resident_blocks: int = 1  # blocks whose registers and shared memory fit on one multiprocessor
-    architecture: str | None = None  # such as "sm_90a", if the GPU's own will not do
+    architecture: str | None = None  # such as "sm_90a", for instructions that the GPU's own target lacks
 
 
 def program(

@@ -80,6 +80,7 @@ class _Planner(wkv7.Planner):
         if self.fused:
             return self.forward()
         made, y = self.make_room(), self.y if saves else Place("y", "out")
+        made += self.reserve(bonus=self.mix.batch * self.mix.length * self.mix.heads * 4)
         self.places += (y,)
         self.launch_small(_small("operands", self.build), made)
         self.forward()

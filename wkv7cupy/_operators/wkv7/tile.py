@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
+from ..._core.plan import ceil_div
 from ..._cuda.device import shared_room
 from ..._cuda.program import Program
 from .family import Build, Family, fitting, ring_bytes
@@ -50,9 +52,26 @@ def tile_bytes(width: int) -> int:
     return 16 * width * 2
 
 
-def _key_tiles_bytes(width: int) -> int:
-    factors_and_flag = (4 * width + 128) // 128 * 128
-    return 4 * tile_bytes(width) + factors_and_flag
+def _is_grouped(build: Build) -> bool:
+    """Whether four warps may do their products together, as kernels/tile/products.cuh says."""
+    return build.capability == 90 and build.size >= 64
+
+
+def _alignment(build: Build) -> int:
+    return 1024 if _is_grouped(build) else 128
+
+
+def _padded(build: Build, size: int) -> int:
+    return ceil_div(size, _alignment(build)) * _alignment(build)
+
+
+def _key_tiles_bytes(build: Build, width: int) -> int:
+    return _padded(build, 4 * tile_bytes(width) + 4 * width + 1)
+
+
+def _program(build: Build, name: str, *launch: int, **constants: int) -> Program:
+    program = build.program(name, *launch, GROUPED=_is_grouped(build), **constants)
+    return program._replace(architecture="sm_90a") if _is_grouped(build) else program
 
 
 def sweep(
@@ -69,14 +88,14 @@ def sweep(
     rows = min(all_rows, 128)
     keeps_solved = size > _LARGEST_WHOLE_HEAD and not summary and not serving
     values = tile_bytes(min(rows, size))
-    slot = _key_tiles_bytes(size) + values + max(tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
-    slot += io.slot_bytes
-    resident = 2 if rows <= 64 and ring_bytes(slot, 4) + io.block_bytes <= shared_room(capability, 2) else 1
-    room = fitting(slot, shared_room(capability, resident) - io.block_bytes, 8)
+    slot = _key_tiles_bytes(build, size) + values + max(tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
+    slot, alignment = _padded(build, slot + io.slot_bytes), _alignment(build)
+    resident = 2 if rows <= 64 and ring_bytes(slot, 4, alignment) + io.block_bytes <= shared_room(capability, 2) else 1
+    room = fitting(slot, shared_room(capability, resident) - io.block_bytes, 8, alignment)
     # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
     producers = min(room, (12 if size == 256 else 16) // resident - rows // 16)
     slots = producers * min(room // producers, 2)
-    launch = 2 * rows + 32 * producers, ring_bytes(slot, slots) + io.block_bytes, all_rows // rows, resident
+    launch = 2 * rows + 32 * producers, ring_bytes(slot, slots, alignment) + io.block_bytes, all_rows // rows, resident
     constants = {
         "ADJOINT": adjoint,
         "SUMMARY": summary,
@@ -85,27 +104,29 @@ def sweep(
         "KEEPS_SOLVED": keeps_solved,
         **io.constants,
     }
-    return build.program(f"{io.folder}_sweep", *launch, **constants, PRODUCERS=producers, SLOTS=slots)
+    return _program(build, f"{io.folder}_sweep", *launch, **constants, PRODUCERS=producers, SLOTS=slots)
 
 
 def backward(build: Build, io: Io = _PLAIN) -> Program:
     size, _, capability = build
-    window = 4 * (_key_tiles_bytes(size) + 4 * tile_bytes(size) + _MATRICES_BYTES + io.slot_bytes)
-    handover = (2 * size // 16 + 2) * tile_bytes(size) + _MATRICES_BYTES
-    resident = 2 if size < 64 and ring_bytes(window, 1) + ring_bytes(handover, 1) <= shared_room(capability, 2) else 1
+    ring, fit = (partial(function, alignment=_alignment(build)) for function in (ring_bytes, fitting))
+    in_slot, handed_over = (6, 0) if _is_grouped(build) else (4, 2)  # tiles, of which u and x may be either
+    window = 4 * (_key_tiles_bytes(build, size) + in_slot * tile_bytes(size) + _MATRICES_BYTES + io.slot_bytes)
+    handover = (2 * size // 16 + handed_over) * tile_bytes(size) + _MATRICES_BYTES
+    resident = 2 if size < 64 and ring(window, 1) + ring(handover, 1) <= shared_room(capability, 2) else 1
     room = shared_room(capability, resident) - io.block_bytes
-    handovers = fitting(handover, room - ring_bytes(window, 1), 2)
-    windows = fitting(window, room - ring_bytes(handover, handovers), 2)
-    shared = ring_bytes(window, windows) + ring_bytes(handover, handovers) + io.block_bytes
+    handovers = fit(handover, room - ring(window, 1), 2)
+    windows = fit(window, room - ring(handover, handovers), 2)
+    shared = ring(window, windows) + ring(handover, handovers) + io.block_bytes
     constants = {"WINDOWS": windows, "HANDOVERS": handovers, **io.constants}
-    return build.program(f"{io.folder}_backward", 128 + 4 * size, shared, 1, resident, **constants)
+    return _program(build, f"{io.folder}_backward", 128 + 4 * size, shared, 1, resident, **constants)
 
 
 def _keys(build: Build) -> Program:
-    stage = _key_tiles_bytes(64) + tile_bytes(64) + 4 * tile_bytes(build.size)
+    stage = _key_tiles_bytes(build, 64) + tile_bytes(64) + 4 * tile_bytes(build.size)
     shared = 2 * stage + _MATRICES_BYTES
     resident = 2 if shared <= shared_room(build.capability, 2) else 1
-    return build.program("tile_keys", 128, shared, build.size // 64, resident)
+    return _program(build, "tile_keys", 128, shared, build.size // 64, resident)
 
 
 TILE = Tile()
