@@ -1,26 +1,13 @@
 // The token shift:  mixed[m] = x + (previous - x) mix[m].  It reads x once for all M.
 //
 // With a pool, a sequence's slot may be written only once it has been read. So a first launch shifts and a second
-// saves, unless each sequence is one token, whose own thread does both.
+// saves. shift/step.cu does both at once where each sequence is one token.
 #include "shift/walk.cuh"
-
-// A slot may have any alignment.
-DEVICE Channels read_slot(const Walk& walk, i64 slot) {
-  const ShiftCall& call = walk.call;
-  if (slot >= call.pool_size) return channelwise([](int) { return as_float(0x7fc00000); });
-  const Element* first = static_cast<const Element*>(call.pool) + slot * call.pool_stride + walk.first_channel;
-  return u64(first) % sizeof(Raw) ? load_channels(first, SPAN, false) : load_channels(first, SPAN, true);
-}
-
-DEVICE void write_slot(const Walk& walk, i64 slot, const Channels& x) {
-  Element* first = static_cast<Element*>(walk.call.pool) + slot * walk.call.pool_stride + walk.first_channel;
-  store_channels(first, x, SPAN, u64(first) % sizeof(Raw) == 0);
-}
 
 // A live token, or for NONE what comes before the sequence.
 DEVICE Channels recall(const Walk& walk, int sequence, i64 token) {
   const ShiftCall& call = walk.call;
-  if (token == NONE && call.pool) return read_slot(walk, slot_of(call, sequence));
+  if (token == NONE && call.pool) return walk.read_slot(slot_of(call, sequence));
   return widen(walk.read(token == NONE ? call.last : call.x, walk.at(token == NONE ? sequence : token)));
 }
 
@@ -55,8 +42,8 @@ DEVICE void save_strip(const Walk& walk) {
     if (slot < 0 || slot >= call.pool_size || (!call.save_to && token != sequence.end() - 1)) continue;
     if (!call.save_to) target = slot;
     i64 source = sequence.before(call, token + 1);
-    if (source == NONE ? call.reads_pool && target != slot : call.writes_pool) {
-      write_slot(walk, target, recall(walk, sequence.index, source));
+    if (source == NONE ? !call.writes_pool && target != slot : call.writes_pool) {
+      walk.write_slot(target, recall(walk, sequence.index, source));
     }
   }
 }
@@ -69,6 +56,6 @@ KERNEL(THREADS, RESIDENT_BLOCKS) shift_forward(const ShiftCall call) {
                recall(walk, sequence.index, sequence.before(call, sequence.end())));
   }
   if (!walk.has_strip()) return;
-  if (call.reads_pool || !call.writes_pool) shift_strip(walk);
+  if (!call.writes_pool) shift_strip(walk);
   if (call.writes_pool || call.save_to) save_strip(walk);
 }

@@ -17,7 +17,7 @@ struct ShiftCall : Batch {
   float* shares;    // [strips, M, C]: parts of its gradient, for common/sum.cu
   i64 tokens, strips;
   int width, mixes, wide_mix, strip_length;
-  int reads_pool, writes_pool;  // with a pool, which of its two halves a launch does
+  int writes_pool;  // whether this is the second of the two launches on a pool
 };
 
 constexpr i64 NONE = -1;
@@ -72,6 +72,21 @@ struct Walk {
   template <class T>
   DEVICE static void write(T* array, i64 at, const Channels& p) {
     if (array) narrow<T>(p).store(array + at);
+  }
+
+  DEVICE Element* in_pool(i64 slot) const {
+    return static_cast<Element*>(call.pool) + slot * call.pool_stride + first_channel;
+  }
+
+  // A slot may have any alignment.
+  DEVICE Channels read_slot(i64 slot) const {
+    if (slot >= call.pool_size) return channelwise([](int) { return as_float(0x7fc00000); });
+    const Element* first = in_pool(slot);
+    return u64(first) % sizeof(Raw) ? load_channels(first, SPAN, false) : load_channels(first, SPAN, true);
+  }
+
+  DEVICE void write_slot(i64 slot, const Channels& x) const {
+    store_channels(in_pool(slot), x, SPAN, u64(in_pool(slot)) % sizeof(Raw) == 0);
   }
 
   // Zeros for those past M.

@@ -74,20 +74,26 @@ struct Backward {
 
   DEVICE void produce(int i) const {
     typename Io::Producer producer(io);
-    ROLLED
-    for (int round = 0; round < rounds + WINDOWS; round++) {
+    auto more = [&](int round) { return round < rounds + WINDOWS; };
+    auto mild = [&](int round) {
       Slot& slot = memory.windows[round][i];
       if (round >= WINDOWS) {
         Tokens finished = tokens_of(round - WINDOWS, i);
         memory.windows.used.await(round - WINDOWS);
         producer.drain(slot, finished);
       }
-      if (round >= rounds) continue;
+      if (round >= rounds) return true;
       Tokens tokens = tokens_of(round, i);
       producer.make_operands(slot, tokens);
-      prepare(call, tokens, slot.keys, slot.w, slot.matrices);
+      if (!prepare_mild(call, tokens, slot.keys, slot.w, slot.matrices)) return false;
       memory.windows.filled.post(round);
-    }
+      return true;
+    };
+    mostly_mild(0, 1, more, mild, [&](int round) {
+      Slot& slot = memory.windows[round][i];
+      prepare_strong(call, tokens_of(round, i), slot.keys, slot.w, slot.matrices);
+      memory.windows.filled.post(round);
+    });
     producer.finish();
   }
 
@@ -158,16 +164,15 @@ struct Backward {
       for (int j = 0; j < BLOCKS; j++) S.block[j] = unpack(checkpoint.block[j]);
       if (!has_checkpoint(round)) S.load(piece.sequence_start(call, false), 16 * warp);
       memory.windows.filled.await(round);
-      // With no branch inside a window, its loads overlap its products.
       u32 strong = Format::MAY_BE_STRONG ? vote(memory.windows[round][lane_index() % WINDOW].keys.strong) : 0;
-      checkpoint = rarely(strong) ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
+      // Where products wait for the warp's own loads, those overlap them only if a window has no branch inside.
+      checkpoint = ASYNC || strong ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
     }
     dS.store(piece.end(call, true), 16 * warp);
     piece.release_next_leg(call);
   }
 
-  DEVICE void find_key_gradients(const Tokens& tokens, Slot& slot, Handover& from, int warp) const {
-    bool strong = Format::MAY_BE_STRONG && vote(slot.keys.strong);
+  DEVICE void find_key_gradients(const Tokens& tokens, Slot& slot, Handover& from, int warp, bool strong) const {
     KeyGradients<N> gradients = {call, tokens, slot.keys, slot.w, warp, 16 * warp};
     MatrixGradientSums<BLOCKS> dM = {warp};
     auto& solved = solved_in(slot, from);
@@ -184,7 +189,7 @@ struct Backward {
     ChunkDecays decays = read_decays(call, tokens, slot.w, warp, 16 * warp);
     gradients.finish_terms();
     sync_group<BLOCKS>();
-    if (rarely(strong)) {
+    if (strong) {
       fetch_again(call, tokens, slot.keys, warp);
       return gradients.finish_strong(from.dM);
     }
@@ -194,19 +199,30 @@ struct Backward {
     gradients.finish_mild(operands, decays, P, across);
   }
 
+  DEVICE static int place_in_window(u32 visit) { return WINDOW - 1 - visit % WINDOW; }
+
+  DEVICE Slot& visited(u32 visit) const { return memory.windows[visit / WINDOW][place_in_window(visit)]; }
+
+  DEVICE void finish_chunk(typename Io::KeyResults& results, const Tokens& tokens, u32 visit, int warp, bool strong) const {
+    find_key_gradients(tokens, visited(visit), memory.handovers[visit], warp, strong);
+    memory.handovers.used.post(visit);
+    results.take(visited(visit));
+    if (place_in_window(visit) == 0) memory.windows.used.post(visit / WINDOW);
+  }
+
   DEVICE void finish_keys(int warp) const {
     typename Io::KeyResults results(io, warp);
-    ROLLED
-    for (u32 visit = 0; visit < rounds * WINDOW; visit++) {
-      int round = visit / WINDOW, i = WINDOW - 1 - visit % WINDOW;
-      Tokens tokens = tokens_of(round, i);
+    Tokens tokens;
+    auto more = [&](u32 visit) { return visit < rounds * WINDOW; };
+    auto mild = [&](u32 visit) {
+      tokens = tokens_of(visit / WINDOW, place_in_window(visit));
       results.expect(tokens);
       memory.handovers.filled.await(visit);
-      find_key_gradients(tokens, memory.windows[round][i], memory.handovers[visit], warp);
-      memory.handovers.used.post(visit);
-      results.take(memory.windows[round][i]);
-      if (i == 0) memory.windows.used.post(round);
-    }
+      if (Format::MAY_BE_STRONG && vote(visited(visit).keys.strong)) return false;
+      finish_chunk(results, tokens, visit, warp, false);
+      return true;
+    };
+    mostly_mild(0, 1, more, mild, [&](u32 visit) { finish_chunk(results, tokens, visit, warp, true); });
     results.finish();
   }
 };

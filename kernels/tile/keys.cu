@@ -38,7 +38,7 @@ struct Scaled {
   DEVICE Scaled(const Call& call, const Tokens& tokens, Stage& stage, int warp, int first_channel) {
     ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);
     strong = vote(decays.strong());
-    if (rarely(strong)) {
+    if (strong) {
       StrongBlock<KEYS> block(call, tokens, stage.keys, stage.w, warp, first_channel);
       Runs whole = whole_chunk(block.d);
       operands = block.operands(whole);
@@ -54,6 +54,31 @@ struct Scaled {
   DEVICE void decay(Accumulator (&rows)[COUNT]) const {
     UNROLL
     for (Accumulator& block : rows) block = block * P;
+  }
+};
+
+// Brings a snapshot from local memory, a batch of blocks ahead of their use.
+struct Batches {
+  const Snapshot& S;
+  Fragment loaded[2][BATCH];
+
+  DEVICE explicit Batches(const Snapshot& S) : S(S) { load(0); }
+
+  DEVICE void load(int first) {
+    // Adds a zero that is known only now, or the compiler would load every batch at once.
+    const Fragment* from = S.block + first + uniform(lane_index());
+    UNROLL
+    for (int j = 0; j < BATCH; j++) loaded[first / BATCH % 2][j] = from[j];
+  }
+
+  // Calls f(blocks, the number of the first).
+  template <class F>
+  DEVICE void each(F f) {
+    UNROLL
+    for (int first = 0; first < BLOCKS; first += BATCH) {
+      if (first + BATCH < BLOCKS) load(first + BATCH);
+      f(loaded[first / BATCH % 2], first);
+    }
   }
 };
 
@@ -80,25 +105,26 @@ struct Keys {
     commit_copies();
   }
 
-  // Sᵀ before the window that `visit` opens, as yet with each block the wrong way round.
-  DEVICE Snapshot recall(const Visit<WINDOW>& visit) const {
-    Snapshot S = {};
-    int t = visit.chunk * CHUNK;
-    if (visit.done() || !piece.has_checkpoint(t)) return S;
-    bf16* checkpoint = piece.checkpoint<bf16>(call, t);
+  // Has the checkpoint in the cache by the time that the window before this one opens.
+  DEVICE void announce(const Visit<WINDOW>& visit) const {
+    int t = (visit.chunk - WINDOW) * CHUNK;
+    if (visit.place() > 0 || t < 0 || !piece.has_checkpoint(t)) return;
     UNROLL
-    for (int j = 0; j < BLOCKS; j++) S.block[j] = checkpoint_block(checkpoint, j, first_channel / 16);
-    return S;
+    for (int j = 0; j < BLOCKS; j++) prefetch(&checkpoint_block(piece.checkpoint<bf16>(call, t), j, first_channel / 16));
   }
 
-  DEVICE void open_window(Snapshot& S, const Visit<WINDOW>& visit) const {
-    if (piece.has_checkpoint(visit.chunk * CHUNK)) {
+  // Sᵀ before the window that `visit` opens.
+  DEVICE void recall(Snapshot& S, const Visit<WINDOW>& visit) const {
+    if (int t = visit.chunk * CHUNK; piece.has_checkpoint(t)) {
+      Snapshot stored;
       UNROLL
-      for (int j = 0; j < BLOCKS; j++) S.block[j] = transpose(S.block[j]);
+      for (int j = 0; j < BLOCKS; j++) stored.block[j] = checkpoint_block(piece.checkpoint<bf16>(call, t), j, first_channel / 16);
+      UNROLL
+      for (int j = 0; j < BLOCKS; j++) S.block[j] = transpose(stored.block[j]);
       return;
     }
     const float* initial = piece.sequence_start(call, false);
-    UNROLL
+    ROLLED
     for (int j = 0; j < BLOCKS; j++) {
       S.block[j] = pack(entrywise([&](int e) {
         return initial ? initial[state_offset(16 * j + column_of(e), first_channel + row_of(e))] : 0;
@@ -107,56 +133,45 @@ struct Keys {
   }
 
   // The state passes through bf16 here, but at most three times from a checkpoint.
-  DEVICE void replay(Stage& stage, const Tokens& tokens, Snapshot& S) const {
+  DEVICE void replay(Stage& stage, const Tokens& tokens, const Snapshot& S, Snapshot& next) const {
+    Batches batches(S);
     Scaled chunk(call, tokens, stage, warp, first_channel);
-    UNROLL
-    for (int first = 0; first < BLOCKS; first += BATCH) {
+    batches.each([&](const Fragment(&blocks)[BATCH], int first) {
       Accumulator sums[BATCH];
       UNROLL
-      for (int j = 0; j < BATCH; j++) sums[j] = unpack(S.block[first + j]);
-      if (rarely(chunk.strong)) chunk.decay(sums);
+      for (int j = 0; j < BATCH; j++) sums[j] = unpack(blocks[j]);
+      if (chunk.strong) chunk.decay(sums);
       add_outer_products(sums, chunk.operands.B, stage.u, chunk.operands.K, stage.v, first);
-      if (!rarely(chunk.strong)) chunk.decay(sums);
+      if (!chunk.strong) chunk.decay(sums);
       UNROLL
-      for (int j = 0; j < BATCH; j++) S.block[first + j] = pack(sums[j]);
-    }
+      for (int j = 0; j < BATCH; j++) next.block[first + j] = pack(sums[j]);
+    });
   }
 
-  // Calls `S_is_free` as soon as it has done with S, so that the next one can be on its way. A strong chunk first
-  // needs those registers.
-  template <class F>
-  DEVICE void step(Stage& stage, const Tokens& tokens, const Snapshot& S, StateRows& dS, MatrixGradients& dM,
-                   F S_is_free) const {
+  DEVICE void step(Stage& stage, const Tokens& tokens, const Snapshot& S, StateRows& dS, MatrixGradients& dM) const {
+    Batches batches(S);
     Scaled chunk(call, tokens, stage, warp, first_channel);
     KeyGradients<KEYS> gradients = {call, tokens, stage.keys, stage.w, warp, first_channel};
     MatrixGradientSums<WARPS> sums = {warp};
-    if (!rarely(chunk.strong)) chunk.decay(dS.block);
-    UNROLL
-    for (int first = 0; first < BLOCKS; first += BATCH) {
+    if (!chunk.strong) chunk.decay(dS.block);
+    batches.each([&](const Fragment(&blocks)[BATCH], int first) {
       Fragment G[BATCH];
       UNROLL
       for (int j = 0; j < BATCH; j++) G[j] = pack(dS.block[first + j]);
-      gradients.start_state_terms(batch(S.block, first), G, sums, [&](int j) {
+      gradients.start_state_terms(blocks, G, sums, [&](int j) {
         return ValueOperands{stage.u[first + j], stage.v[first + j], stage.x[first + j], stage.dy[first + j]};
       });
       gradients.finish_terms();
-    }
+    });
     sums.store(dM);
-    if (rarely(chunk.strong)) {
-      chunk.decay(dS.block);
-    } else {
-      S_is_free();
-    }
+    if (chunk.strong) chunk.decay(dS.block);
     add_outer_products(dS.block, chunk.operands.A, stage.x, chunk.operands.R, stage.dy);
     sync_block();
     // A warp with a strong chunk must take part, as the other three may have mild ones.
-    if (rarely(chunk.strong)) chunk.operands = {};
+    if (chunk.strong) chunk.operands = {};
     Accumulator across = gradients.start_matrix_terms(chunk.operands, dM);
     gradients.finish_terms();
-    if (rarely(chunk.strong)) {
-      gradients.finish_strong(dM);
-      return S_is_free();
-    }
+    if (chunk.strong) return gradients.finish_strong(dM);
     ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);  // again, to spare registers
     gradients.finish_mild(chunk.operands, decays, products_by_channel(decays), across);
   }
@@ -174,11 +189,11 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
   StateRows dS;
   dS.load_transposed(piece.start(call, true, BLOCKS), keys.first_channel);
 
-  Snapshot S = keys.recall(visit), kept[WINDOW - 1];  // `kept` is too large for registers: it lives in local memory
+  Snapshot S[WINDOW];  // before each chunk of a window, in local memory
   ROLLED
   for (int parity = 0; !visit.done(); visit = visit.next(), parity ^= 1) {
     Stage& stage = memory.stages[parity];
-    if (visit.opens_window()) keys.open_window(S, visit);
+    if (visit.opens_window()) keys.recall(S[0], visit);
     await_copies<0>();
     stage.v.round_to_bf16<THREADS>();
     stage.dy.round_to_bf16<THREADS>();
@@ -188,11 +203,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
 
     Tokens tokens = piece.chunk<CHUNK>(call, visit.chunk);
     if (visit.replays) {
-      kept[visit.place()] = S;
-      keys.replay(stage, tokens, S);
+      keys.replay(stage, tokens, S[visit.place()], S[visit.place() + 1]);
     } else {
-      keys.step(stage, tokens, S, dS, memory.dM,
-                [&] { S = visit.place() == 0 ? keys.recall(visit.next()) : kept[visit.place() - 1]; });
+      keys.announce(visit);
+      keys.step(stage, tokens, S[visit.place()], dS, memory.dM);
       sync_block();
       drain_key_gradients<THREADS>(call, tokens, stage.keys, stage.w, keys.first_key);
     }

@@ -13,7 +13,8 @@ struct Matrices {
 
 // Forward substitution in float32, a column to a lane. Repeated squaring in 16 bits fails when keys are alike.
 DEVICE void invert(Matrices& m) {
-  int own = lane_index() % CHUNK;
+  // By a shuffle, or the compiler would keep this lane's column of I in sixteen registers from chunk to chunk.
+  float own = shuffle(float(lane_index()), lane_index() % CHUNK);
   Accumulator halves[2];
   auto column = [&](int i) -> float& { return halves[i / 8].x[i % 8]; };
   sync_warp();
@@ -38,7 +39,19 @@ struct MatrixSums {
 };
 
 template <bool WITH_R, bool WITH_K>
-DEVICE MatrixSums prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w) {
+DEVICE void store_matrices(const MatrixSums& M, Matrices& m) {
+  UNROLL
+  for (int e = 0; e < 8; e += 2) vector_at<2>(m.ab(row_of(e)) + column_of(e)) = {{M.ab.x[e], M.ab.x[e + 1]}};
+  invert(m);
+  if (WITH_K) m.ak.block().store(lower(pack(M.ak), true));
+  if (WITH_R) m.rb.block().store(lower(pack(M.rb)));
+  if (WITH_R && WITH_K) m.rk.block().store(lower(pack(M.rk)));
+  publish();
+}
+
+// For a chunk that `prepare_mild` has declined.
+template <bool WITH_R = true, bool WITH_K = true>
+DEVICE void prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m) {
   auto over_channels = [](const Fragment& p, const Fragment& q) { return product(transpose(p), transpose(q)); };
   MatrixSums M = {};
   ROLLED
@@ -70,12 +83,12 @@ DEVICE MatrixSums prepare_strong(const Call& call, const Tokens& tokens, KeyTile
     keys.P.store_first_column(j, runs.total(block.d));
   }
   sync_warp();  // the matrices may lie over w
-  return M;
+  store_matrices<WITH_R, WITH_K>(M, m);
 }
 
-// `m` may lie over `w`. Summaries do without r or without k.
+// Returns whether the chunk is mild. `m` may lie over `w`. Summaries do without r or without k.
 template <bool WITH_R = true, bool WITH_K = true>
-DEVICE void prepare(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m) {
+DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m) {
   constexpr int GROUP = N < 64 ? N / 16 : 4;  // blocks whose arithmetic may overlap
   auto load = [&](int j) {
     return KeyOperands{WITH_R ? keys.r[j].load() : Fragment{}, WITH_K ? keys.k[j].load() : Fragment{}, keys.a[j].load(),
@@ -116,12 +129,6 @@ DEVICE void prepare(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, T
   sync_warp();
   strong = Format::MAY_BE_STRONG && vote(strong);
   if (lane_index() == 0) keys.strong = strong;
-  if (rarely(strong)) M = prepare_strong<WITH_R, WITH_K>(call, tokens, keys, w);
-  UNROLL
-  for (int e = 0; e < 8; e += 2) vector_at<2>(m.ab(row_of(e)) + column_of(e)) = {{M.ab.x[e], M.ab.x[e + 1]}};
-  invert(m);
-  if (WITH_K) m.ak.block().store(lower(pack(M.ak), true));
-  if (WITH_R) m.rb.block().store(lower(pack(M.rb)));
-  if (WITH_R && WITH_K) m.rk.block().store(lower(pack(M.rk)));
-  publish();
+  if (!strong) store_matrices<WITH_R, WITH_K>(M, m);
+  return !strong;
 }

@@ -18,6 +18,21 @@
 #pragma once
 #include "tile/decay.cuh"
 
+// Calls `mild(i)` for i = first, first + stride and so on while `more(i)`, and `strong(i)` after each that declines.
+// As a branch in one loop, the strong path would cost every mild chunk its registers and its room in the instruction
+// cache. The assembler keeps both for the innermost loop.
+template <bool MAY_DECLINE = Format::MAY_BE_STRONG, class More, class Mild, class Strong>
+DEVICE void mostly_mild(int first, int stride, More more, Mild mild, Strong strong) {
+  ROLLED
+  for (int i = first;; i += stride) {
+    sync_warp();  // keeps the two loops apart
+    ROLLED
+    while (more(i) && mild(i)) i += stride;
+    if (!MAY_DECLINE || !more(i)) return;
+    strong(i);
+  }
+}
+
 // The products of the decays before and after each token, within its run of `length`.
 //
 // A lane and an entry give different bits of a row or column. They are tested apart, or the compiler would keep a

@@ -56,8 +56,8 @@ struct Sweep {
   // With two slots, a producer fetches into one while it prepares the other. It has no register for `chunks`.
   DEVICE void produce(int warp) const {
     constexpr int AHEAD = SLOTS / PRODUCERS - 1;
-    ROLLED
-    for (int step = warp; (step - SLOTS) * CHUNK < piece.length; step += PRODUCERS) {
+    auto more = [&](int step) { return (step - SLOTS) * CHUNK < piece.length; };
+    auto mild = [&](int step) {
       Slot& emptied = ring[step];
       if (step >= SLOTS) {
         ring.used.await(step - SLOTS);
@@ -67,14 +67,21 @@ struct Sweep {
       commit_copies();
 
       int due = step - AHEAD * PRODUCERS;
-      if (u32(due * CHUNK) >= piece.length) continue;  // before the first chunk, or after the last
+      if (u32(due * CHUNK) >= piece.length) return true;  // before the first chunk, or after the last
       Slot& slot = ring[due];
       await_copies<AHEAD>();
       Tokens tokens = tokens_of(due);
       io.make_operands(slot, tokens);
-      prepare<WITH_R, WITH_K>(call, tokens, slot.keys, slot.w, slot.after_w.matrices);
+      if (!prepare_mild<WITH_R, WITH_K>(call, tokens, slot.keys, slot.w, slot.after_w.matrices)) return false;
       ring.filled.post(due);
-    }
+      return true;
+    };
+    mostly_mild(warp, PRODUCERS, more, mild, [&](int step) {
+      int due = step - AHEAD * PRODUCERS;
+      Slot& slot = ring[due];
+      prepare_strong<WITH_R, WITH_K>(call, tokens_of(due), slot.keys, slot.w, slot.after_w.matrices);
+      ring.filled.post(due);
+    });
   }
 
   DEVICE void keep_checkpoint(const StateRows& S, int t, int top) const {
@@ -133,23 +140,29 @@ struct Sweep {
     }
     if (SERVING && piece.starts_in_pool(call)) S.load(PooledState(call, piece, piece.slot), top);
     Saves<CHUNK, SAVING> saves(call, piece);
-    ROLLED
-    for (u32 step = 0; step < chunks; step++) {
+    u32 saved;
+    auto more = [&](u32 step) { return step < chunks; };
+    auto go_on = [](const Fragment&, const Fragment&) {};
+    auto finish = [&](u32 step) { values.after_step(ring[step], step, [&] { ring.used.post(step); }); };
+    auto mild = [&](u32 step) {
       keep_checkpoint(S, step * CHUNK, top);
-      u32 saved = saves.in_chunk(step);
+      saved = saves.in_chunk(step);
       ring.filled.await(step);
       Slot& slot = ring[step];
-      auto go_on = [](const Fragment&, const Fragment&) {};
-      // With no branch inside a step, its loads overlap its products.
+      if (saved || slot.keys.is_strong()) return false;
+      take_through(S, slot, values.tile(slot, step), warp, false, go_on);
+      finish(step);
+      return true;
+    };
+    mostly_mild<Format::MAY_BE_STRONG || SAVING>(0, 1, more, mild, [&](u32 step) {
+      Slot& slot = ring[step];
       if (saved) {
         take_and_save(S, slot, values.tile(slot, step), warp, step, saved);
-      } else if (slot.keys.is_strong()) {
+      } else if (Format::MAY_BE_STRONG) {
         take_through(S, slot, values.tile(slot, step), warp, true, go_on);
-      } else {
-        take_through(S, slot, values.tile(slot, step), warp, false, go_on);
       }
-      values.after_step(slot, step, [&] { ring.used.post(step); });
-    }
+      finish(step);
+    });
     if (SUMMARY) return S.store(piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
     S.store(piece.end(call, ADJOINT), top);
     if (SERVING && piece.ends_in_pool(call)) {

@@ -1,5 +1,7 @@
 """What each rank does in test_torch_dtensor.py, under the rules of ranks.py."""
 
+from functools import partial
+
 import fake_cupy
 import pytest
 import torch
@@ -51,17 +53,31 @@ def train(x, function=outputs):
     return results | {f"d{name}": gradient for name, gradient in zip(given, gradients)}
 
 
+def moved(array, mesh):
+    if not isinstance(array, DTensor):
+        return array.to(mesh.device_type)
+    local = array.to_local().to(mesh.device_type)
+    return DTensor.from_local(local, mesh, array.placements, shape=array.shape, stride=array.stride())
+
+
+def train_on_a_gpu(group, x):
+    """Only the calls run there: with gloo, DTensor's own collectives on CUDA tensors may end the process."""
+    results = train(each(partial(moved, mesh=mesh_of(group, "cuda")), x))
+    return each(partial(moved, mesh=mesh_of(group)), results)
+
+
 def matches_one_process(group, operator, letters, shape=(5, 6, 5, 4), device="cpu", plain=(), wrap=None, **options):
     """The gradient of an input that the cut does not cross needs one sum. Nothing else may be sent."""
-    mesh, x = mesh_of(group, device, len(letters)), tensors(inputs(operator, shape, **options), device)
+    mesh, x = mesh_of(group, axes=len(letters)), tensors(inputs(operator, shape, **options))
     exact = "dtype" not in options
     x = each(lambda array: array.double() if array.is_floating_point() and exact else array, x)
-    given, want = spread(x, mesh, letters, plain), train(x)
+    given = spread(x, mesh, letters, plain)
+    want = each(torch.Tensor.cpu, train(each(lambda array: array.to(device), x)))
     if wrap:
         got = train(given, wrap(outputs))
     else:
         with Collectives() as passes:
-            got = train(given)
+            got = train(given) if device == "cpu" else train_on_a_gpu(group, given)
     with Collectives() as sums:
         for name in differentiable(x):
             got[f"d{name}"] = got[f"d{name}"].redistribute(placements=given[name].placements)

@@ -18,13 +18,14 @@ from .fused import FUSED, FUSED_STEPPER, LARGEST_STEPPED_HEAD
 from .problem import WEIGHTS, Problem
 
 _THREADS = 128
-_RESIDENT_BLOCKS = {"operands": 8, "output": 8, "gradients": 3}
+# By the channels that a thread takes, 4 or 8.
+_RESIDENT_BLOCKS = {"operands": {4: 6, 8: 4}, "output": {4: 8, 8: 6}, "gradients": {4: 3, 8: 2}}
 
 
 def _small(name: str, build: Build, backward: bool = False) -> Program:
-    span = 4 if build.size <= 128 else 8
+    span = 4 if build.dtype == "float32" and build.size <= 128 else 8
     lanes = 1 << (ceil_div(build.size, span) - 1).bit_length()
-    resident = max(_RESIDENT_BLOCKS[name] * 4 // span // (1 + backward), 1)
+    resident = _RESIDENT_BLOCKS[name][span] // (1 + backward)
     return build.program(f"mix_{name}", _THREADS, 0, 1, resident, SPAN=span, LANES=lanes, BACKWARD=backward)
 
 

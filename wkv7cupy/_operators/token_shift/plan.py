@@ -25,6 +25,7 @@ class _Build(NamedTuple):
 # A call takes the first that it fits. RWKV-7 has one mix and six.
 _BUILDS = {
     "shift_forward": (_Build(1, 8, 4, 6), _Build(6, 8, 4, 3), _Build(8, 1, 4, 6)),
+    "shift_step": (_Build(1, 8, 1, 8), _Build(6, 8, 1, 4), _Build(8, 1, 1, 8)),
     "shift_backward": (_Build(1, 8, 4, 4), _Build(6, 4, 4, 3), _Build(8, 1, 2, 6)),
 }
 _LONGEST_FORWARD_STRIP = 4  # short strips write memory nearly in order, which is fastest
@@ -55,20 +56,24 @@ def _one_wave(problem: Problem, device: Device, kernel: Program) -> int:
     return max(ceil_div(problem.batch * problem.length, max(strips - 1, 1)), 1)
 
 
-def _walk(problem: Problem, kernel: Program, strip_length: int, *places: Place) -> tuple[Launch, ...]:
+def _walk(problem: Problem, kernel: Program, strip_length: int, *places: Place, endings: bool = True) -> tuple[Launch, ...]:
     tokens = problem.batch * problem.length
     strips = ceil_div(tokens, strip_length)
     constants = {name: getattr(problem, name) for name in ("length", "sequences", "reverse", "width", "mixes")}
     constants |= {"tokens": tokens, "strips": strips, "strip_length": strip_length}
     constants |= {"wide_mix": problem.mix_dtype != problem.dtype}
-    blocks = ceil_div((strips + problem.sequences) * _columns(problem, kernel), kernel.threads)
+    blocks = ceil_div((strips + endings * problem.sequences) * _columns(problem, kernel), kernel.threads)
     return (Launch(kernel, blocks, constants, places),) if blocks else ()
+
+
+def _forward(problem: Problem, device: Device, endings: bool) -> tuple[Launch, ...]:
+    kernel = _choose("shift_forward", problem)
+    return _walk(problem, kernel, min(_one_wave(problem, device, kernel), _LONGEST_FORWARD_STRIP), endings=endings)
 
 
 @lru_cache(maxsize=1024)
 def forward(problem: Problem, device: Device, saves: bool) -> Plan:
-    kernel = _choose("shift_forward", problem)
-    return Plan(_walk(problem, kernel, min(_one_wave(problem, device, kernel), _LONGEST_FORWARD_STRIP)))
+    return Plan(_forward(problem, device, endings=True))
 
 
 @lru_cache(maxsize=1024)
@@ -84,7 +89,7 @@ def backward(problem: Problem, device: Device, saves: bool) -> Plan:
 
 @lru_cache(maxsize=1024)
 def advance(problem: Problem, device: Device, saves: bool) -> Plan:
-    halves = [(True, True)] if problem.length == 1 else [(True, False), (False, True)]
-    launches = forward(problem, device, saves).launches
-    constants = ({"reads_pool": reads, "writes_pool": writes} for reads, writes in halves)
-    return Plan(tuple(one._replace(constants={**one.constants, **half}) for half in constants for one in launches))
+    if problem.length == 1 and not problem.packed:
+        return Plan(_walk(problem, _choose("shift_step", problem), 1, endings=False))
+    shifts = _forward(problem, device, endings=False)
+    return Plan((*shifts, *(one._replace(constants={**one.constants, "writes_pool": True}) for one in shifts)))
