@@ -33,9 +33,6 @@ DEVICE u32 opaque(u32 x) {
   return x;
 }
 
-// Has the compiler put a branch's code out of the way, where it takes no room in the instruction cache.
-DEVICE bool rarely(bool condition) { return __builtin_expect(condition, false); }
-
 DEVICE void* plain_shared_memory() {
   extern __shared__ __align__(1024) u8 bytes[];
   return bytes;
@@ -171,6 +168,13 @@ DEVICE u32 pack_f16_toward_zero(float first, float second) {
 }
 
 #if CAPABILITY >= 80
+
+// Good to 11 bits.
+DEVICE float rough_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
 
 DEVICE u32 pack_bf16(float first, float second) {
   u32 pair;

@@ -60,7 +60,7 @@ struct Piece {
     // Not clamped at zero with max: CUDA 13.0's assembler then gets `count == SIZE` wrong on sm_90.
     int first = index * SIZE, count = index < 0 ? 0 : min(length - first, SIZE);
     u32 unmasked = count > 0 ? (1u << count) - 1 : 0;
-    if (rarely(call.mask)) unmasked = vote(lane_index() < count && call.mask[token(call, first + lane_index())]);
+    if (call.mask) unmasked = vote(lane_index() < count && call.mask[token(call, first + lane_index())]);
     // Hidden from the compiler, which would otherwise keep all its multiples in registers that are needed more.
     int stride = uniform((call.reverse ? -N : N) * call.heads);
     return {origin(call) + i64(first) * stride, stride, count, unmasked};

@@ -1,4 +1,5 @@
-// Makes WKV7's inputs, with w as the logarithm of the decay, and the bonus. Before a BACKWARD pass, finds dg and dy too.
+// Makes WKV7's inputs, with w as the logarithm of the decay, and the bonus. Before a BACKWARD pass, finds dg and dy
+// too.
 #include "mix/strips.cuh"
 
 KERNEL(THREADS, RESIDENT_BLOCKS) mix_operands(const MixCall call) {

@@ -20,6 +20,8 @@ struct Io {
     LoadedWeights weights;
   };
 
+  static constexpr bool LOADS_TWO_AT_ONCE = false;
+
   DEVICE Loaded load(const Token& token) const {
     Loaded loaded = {token.load(call.r), token.load(call.w),    token.load(call.k),
                      token.load(call.v), token.load(call.rate), token.load(call.g)};

@@ -15,6 +15,9 @@ struct Io {
     MaybeWide w;
   };
 
+  static constexpr bool LOADS_TWO_AT_ONCE =
+      sizeof(Pooled) == 2;  // a warp's two tokens, if there are registers for both
+
   DEVICE Loaded load(const Token& token) const {
     return {token.load(call.r), token.load(call.k),
             token.load(call.v), token.load(call.a),

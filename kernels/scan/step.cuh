@@ -8,123 +8,10 @@
 // It is built for one type and layout of state. In float32 it gives the bits of scan/sweep.cu.
 #pragma once
 #include "common/channels.cuh"
-#include "common/pool.cuh"
-#include "scan/lines.cuh"
+#include "scan/stored.cuh"
 
 static_assert(THREADS == WARPGROUP && 32 * SPAN == PADDED, "a warp takes a whole token");
 static_assert(STEP_TOKENS <= 2 * GROUP_WARPS, "and two at most");
-
-#if POOL_TYPE == 0
-using Pooled = float;
-#elif POOL_TYPE == 1
-using Pooled = bf16;
-#else
-using Pooled = f16;
-#endif
-
-constexpr bool IS_ALWAYS_POOLED = POOL_TYPE || TRANSPOSED;  // only plain float32 states come without a pool
-
-// A thread's keys come in runs of 16 bytes of the state, so in 16 bits its share is other keys than `place_of` says.
-constexpr int KEY_RUN = sizeof(Pooled) == 2 && SHARE >= 8 ? 8 : 4;
-
-DEVICE int key_of(int i, int member = member_index()) { return (i / KEY_RUN * TEAM + member) * KEY_RUN + i % KEY_RUN; }
-
-// Where a key lies in shared memory, so that `own_share` finds it.
-DEVICE int shared_place(u32 key) {
-  u32 member = key / KEY_RUN % TEAM, i = key / (KEY_RUN * TEAM) * KEY_RUN + key % KEY_RUN;
-  return (i / 4 * TEAM + member) * 4 + i % 4;
-}
-
-// A thread's part of a state, as the runs in which it lies in memory.
-struct StoredLines {
-  static constexpr int LENGTH = TRANSPOSED ? LINES : KEY_RUN, RUNS = LINES * SHARE / LENGTH;
-  using Run = Stored<Pooled, LENGTH>;
-
-  int top;
-  Run runs[RUNS];
-
-  DEVICE static int line(int run, int j) { return TRANSPOSED ? j : run * LENGTH / SHARE; }
-
-  DEVICE static int entry(int run, int j) { return TRANSPOSED ? run : run * LENGTH % SHARE + j; }
-
-  // Of the thread's first run in the state, and of any run from that.
-  DEVICE int offset() const { return state_offset(top, key_of(0), TRANSPOSED); }
-
-  DEVICE static int distance(int run) { return state_offset(line(run, 0), key_of(entry(run, 0), 0), TRANSPOSED); }
-
-  DEVICE bool inside(int run, int j) const {
-    return N == PADDED || (top + line(run, j) < N && key_of(entry(run, j)) < N);
-  }
-
-  DEVICE static bool moves_in_runs(const Pooled* state) { return N % LENGTH == 0 && u64(state) % 16 == 0; }
-
-  // A null state is zeros.
-  DEVICE void load(const Pooled* state) {
-    if ((IS_ALWAYS_POOLED || state) && moves_in_runs(state)) {
-      UNROLL
-      for (int run = 0; run < RUNS; run++)
-        runs[run] = inside(run, 0) ? Run::stream_in(state + offset() + distance(run)) : Run{};
-      return;
-    }
-    UNROLL
-    for (int run = 0; run < RUNS; run++) {
-      runs[run] = {};
-      UNROLL
-      for (int j = 0; j < LENGTH; j++) {
-        if (state && inside(run, j)) runs[run].insert(j, (state + offset())[distance(run) + j]);
-      }
-    }
-  }
-
-  DEVICE StateLines widened() const {
-    StateLines S;
-    UNROLL
-    for (int i = 0; i < RUNS * LENGTH; i++) {
-      S.line[line(i / LENGTH, i % LENGTH)].x[entry(i / LENGTH, i % LENGTH)] = runs[i / LENGTH][i % LENGTH];
-    }
-    return S;
-  }
-
-  // Entry i of neighbouring lines has the same noise, which saves time and adds no bias.
-  template <class T = Pooled>
-  DEVICE static Run rounded(const StateLines& S, int run, u32 noise) {
-    auto x = [&](int j) { return j < LENGTH ? S.line[line(run, j)].x[entry(run, j)] : 0; };
-    Run stored;
-    UNROLL
-    for (int word = 0; 4 * word < Run::BYTES; word++) {
-      if constexpr (sizeof(T) == 2) {
-        auto noisy = [&](int j) {
-          return dithered(T{}, x(j), noise * golden_power(line(run, j) / 2 * SHARE + entry(run, j)));
-        };
-        stored.words.x[word] = cut_pair(T{}, noisy(2 * word), noisy(2 * word + 1));
-      } else {
-        stored.words.x[word] = as_bits(x(word));
-      }
-    }
-    return stored;
-  }
-
-  // The noise comes from the lines' parts of y, which are finite only if all of the shares are.
-  DEVICE void store(Pooled* state, const StateLines& S, const Lines& y) const {
-    float sum = 0;
-    UNROLL
-    for (int l = 0; l < LINES; l++) sum += y.x[l];
-    u32 noise = Noise(as_bits(sum) + as_bits(S.line[0].x[0])).bits;
-    if (!is_finite(sum)) noise = 0;
-    if (moves_in_runs(state)) {
-      UNROLL
-      for (int run = 0; run < RUNS; run++) {
-        if (inside(run, 0)) rounded(S, run, noise).stream_out(state + offset() + distance(run));
-      }
-      return;
-    }
-    UNROLL
-    for (int i = 0; i < RUNS * LENGTH; i++) {
-      int run = i / LENGTH, j = i % LENGTH;
-      if (inside(run, j)) (state + offset())[distance(run) + j] = rounded(S, run, noise).element(j);
-    }
-  }
-};
 
 // WKV7's inputs, with the decay itself.
 struct Operands {
@@ -177,6 +64,7 @@ DEVICE void write_team_sums(Lines parts, float* sums) {
 template <class Io>
 struct Step {
   struct Shared {
+    StagedState staged;
     StepToken tokens[STEP_TOKENS];
     typename Io::Kept kept[STEP_TOKENS];
     i64 ends[STEP_TOKENS];  // the slot for the state after each token, or -1
@@ -240,17 +128,18 @@ struct Step {
 
   DEVICE void run() const {
     int warp = warp_index();
-    typename Io::Loaded loaded;
-    if (warp < piece.length) loaded = io.load(token(warp));
+    int later = warp + GROUP_WARPS;
+    typename Io::Loaded loaded[2];
+    if (warp < piece.length) loaded[0] = io.load(token(warp));
     piece.slot = slot_of(call, piece.sequence);
     if (!piece.runs(call)) return io.blank();
-    StoredLines stored = {piece.slice * OWNED + team_index() * LINES};
-    stored.load(start());
-    if (warp < piece.length) deposit(warp, loaded);
-    if (int t = warp + GROUP_WARPS; t < piece.length) deposit(t, io.load(token(t)));
-    sync_block();
+    StoredLines stored = {memory.staged, piece.slice * OWNED + team_index() * LINES};
+    stored.start_load(start());
+    if (later < piece.length && Io::LOADS_TWO_AT_ONCE) loaded[1] = io.load(token(later));
+    if (warp < piece.length) deposit(warp, loaded[0]);
+    if (later < piece.length) deposit(later, Io::LOADS_TWO_AT_ONCE ? loaded[1] : io.load(token(later)));
+    StateLines S = stored.finish_load(start());
 
-    StateLines S = stored.widened();
     // Storing a state that is carried on takes more registers than there are, so only `save_to` pays for that.
     int last = piece.length - 1;
     ROLLED

@@ -165,8 +165,8 @@ struct Backward {
       if (!has_checkpoint(round)) S.load(piece.sequence_start(call, false), 16 * warp);
       memory.windows.filled.await(round);
       u32 strong = Format::MAY_BE_STRONG ? vote(memory.windows[round][lane_index() % WINDOW].keys.strong) : 0;
-      // Where products wait for the warp's own loads, those overlap them only if a window has no branch inside.
-      checkpoint = ASYNC || strong ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
+      // With no branch inside a window, its loads overlap its products.
+      checkpoint = strong ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
     }
     dS.store(piece.end(call, true), 16 * warp);
     piece.release_next_leg(call);
@@ -203,7 +203,8 @@ struct Backward {
 
   DEVICE Slot& visited(u32 visit) const { return memory.windows[visit / WINDOW][place_in_window(visit)]; }
 
-  DEVICE void finish_chunk(typename Io::KeyResults& results, const Tokens& tokens, u32 visit, int warp, bool strong) const {
+  DEVICE void finish_chunk(typename Io::KeyResults& results, const Tokens& tokens, u32 visit, int warp,
+                           bool strong) const {
     find_key_gradients(tokens, visited(visit), memory.handovers[visit], warp, strong);
     memory.handovers.used.post(visit);
     results.take(visited(visit));

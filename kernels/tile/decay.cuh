@@ -36,7 +36,7 @@ template <int COUNT, bool GONE = false, int WIDTH>
 DEVICE void read_w(float* w, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
                    int first_channel) {
   i64 head_start = GONE ? tokens.origin % (i64(call.heads) * N) : 0;
-  if (GONE || rarely(Format::wide_w(call))) {
+  if (GONE || Format::wide_w(call)) {
     UNROLL
     for (int i = 0; i < 8 * COUNT; i++) {
       int t = column_of(i % 8);
@@ -115,7 +115,7 @@ struct KeyTiles {
   ColumnFactors<WIDTH> P;
   bool strong;
 
-  DEVICE bool is_strong() const { return Format::MAY_BE_STRONG && rarely(strong); }
+  DEVICE bool is_strong() const { return Format::MAY_BE_STRONG && strong; }
 };
 
 // One block of each.

@@ -17,6 +17,7 @@
 
 constexpr int WARPS = THREADS / 32, KEYS = 16 * WARPS, BLOCKS = N / 16;
 constexpr int WINDOW = CHECKPOINT_TOKENS / CHUNK;
+constexpr bool ROOMY = N == 128;  // whether the registers hold more than dS and what one batch of products needs
 
 struct Stage {
   KeyTiles<KEYS> keys;
@@ -34,9 +35,10 @@ struct Scaled {
   bool strong;
   KeyOperands operands;
   Accumulator P;  // the same along each row
+  ChunkDecays decays;
 
   DEVICE Scaled(const Call& call, const Tokens& tokens, Stage& stage, int warp, int first_channel) {
-    ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);
+    decays = read_decays(call, tokens, stage.w, warp, first_channel);
     strong = vote(decays.strong());
     if (strong) {
       StrongBlock<KEYS> block(call, tokens, stage.keys, stage.w, warp, first_channel);
@@ -57,7 +59,7 @@ struct Scaled {
   }
 };
 
-// Brings a snapshot from local memory, a batch of blocks ahead of their use.
+// Takes a snapshot a batch of blocks at a time. From local memory, each is loaded while the one before is used.
 struct Batches {
   const Snapshot& S;
   Fragment loaded[2][BATCH];
@@ -66,7 +68,7 @@ struct Batches {
 
   DEVICE void load(int first) {
     // Adds a zero that is known only now, or the compiler would load every batch at once.
-    const Fragment* from = S.block + first + uniform(lane_index());
+    const Fragment* from = S.block + first + (ROOMY ? 0 : uniform(lane_index()));
     UNROLL
     for (int j = 0; j < BATCH; j++) loaded[first / BATCH % 2][j] = from[j];
   }
@@ -105,26 +107,34 @@ struct Keys {
     commit_copies();
   }
 
-  // Has the checkpoint in the cache by the time that the window before this one opens.
-  DEVICE void announce(const Visit<WINDOW>& visit) const {
-    int t = (visit.chunk - WINDOW) * CHUNK;
-    if (visit.place() > 0 || t < 0 || !piece.has_checkpoint(t)) return;
+  // Sᵀ before the window that `visit` opens, as yet with each block the wrong way round.
+  DEVICE Snapshot recall(const Visit<WINDOW>& visit) const {
+    Snapshot S = {};
+    int t = visit.chunk * CHUNK;
+    if (visit.done() || !piece.has_checkpoint(t)) return S;
+    bf16* checkpoint = piece.checkpoint<bf16>(call, t);
     UNROLL
-    for (int j = 0; j < BLOCKS; j++) prefetch(&checkpoint_block(piece.checkpoint<bf16>(call, t), j, first_channel / 16));
+    for (int j = 0; j < BLOCKS; j++) S.block[j] = checkpoint_block(checkpoint, j, first_channel / 16);
+    return S;
   }
 
-  // Sᵀ before the window that `visit` opens.
-  DEVICE void recall(Snapshot& S, const Visit<WINDOW>& visit) const {
-    if (int t = visit.chunk * CHUNK; piece.has_checkpoint(t)) {
-      Snapshot stored;
+  // Has that in the cache, where there are no registers to hold it.
+  DEVICE void announce(const Visit<WINDOW>& visit) const {
+    int t = visit.chunk * CHUNK;
+    if (visit.done() || !piece.has_checkpoint(t)) return;
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++)
+      prefetch(&checkpoint_block(piece.checkpoint<bf16>(call, t), j, first_channel / 16));
+  }
+
+  DEVICE void open_window(Snapshot& S, const Visit<WINDOW>& visit) const {
+    if (piece.has_checkpoint(visit.chunk * CHUNK)) {
       UNROLL
-      for (int j = 0; j < BLOCKS; j++) stored.block[j] = checkpoint_block(piece.checkpoint<bf16>(call, t), j, first_channel / 16);
-      UNROLL
-      for (int j = 0; j < BLOCKS; j++) S.block[j] = transpose(stored.block[j]);
+      for (int j = 0; j < BLOCKS; j++) S.block[j] = transpose(S.block[j]);
       return;
     }
     const float* initial = piece.sequence_start(call, false);
-    ROLLED
+    UNROLL
     for (int j = 0; j < BLOCKS; j++) {
       S.block[j] = pack(entrywise([&](int e) {
         return initial ? initial[state_offset(16 * j + column_of(e), first_channel + row_of(e))] : 0;
@@ -148,7 +158,11 @@ struct Keys {
     });
   }
 
-  DEVICE void step(Stage& stage, const Tokens& tokens, const Snapshot& S, StateRows& dS, MatrixGradients& dM) const {
+  // Calls `S_is_free` as soon as it has done with S, so that the next one can be on its way. A strong chunk first
+  // needs those registers.
+  template <class F>
+  DEVICE void step(Stage& stage, const Tokens& tokens, const Snapshot& S, StateRows& dS, MatrixGradients& dM,
+                   F S_is_free) const {
     Batches batches(S);
     Scaled chunk(call, tokens, stage, warp, first_channel);
     KeyGradients<KEYS> gradients = {call, tokens, stage.keys, stage.w, warp, first_channel};
@@ -164,15 +178,22 @@ struct Keys {
       gradients.finish_terms();
     });
     sums.store(dM);
-    if (chunk.strong) chunk.decay(dS.block);
+    if (chunk.strong) {
+      chunk.decay(dS.block);
+    } else {
+      S_is_free();
+    }
     add_outer_products(dS.block, chunk.operands.A, stage.x, chunk.operands.R, stage.dy);
     sync_block();
     // A warp with a strong chunk must take part, as the other three may have mild ones.
     if (chunk.strong) chunk.operands = {};
     Accumulator across = gradients.start_matrix_terms(chunk.operands, dM);
     gradients.finish_terms();
-    if (chunk.strong) return gradients.finish_strong(dM);
-    ChunkDecays decays = read_decays(call, tokens, stage.w, warp, first_channel);  // again, to spare registers
+    if (chunk.strong) {
+      gradients.finish_strong(dM);
+      return S_is_free();
+    }
+    ChunkDecays decays = ROOMY ? chunk.decays : read_decays(call, tokens, stage.w, warp, first_channel);
     gradients.finish_mild(chunk.operands, decays, products_by_channel(decays), across);
   }
 };
@@ -189,11 +210,16 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
   StateRows dS;
   dS.load_transposed(piece.start(call, true, BLOCKS), keys.first_channel);
 
-  Snapshot S[WINDOW];  // before each chunk of a window, in local memory
+  // The state before each chunk of a window lives in local memory. Given room, the one in use is S, in registers.
+  Snapshot kept[WINDOW], S = ROOMY ? keys.recall(visit) : Snapshot{};
   ROLLED
   for (int parity = 0; !visit.done(); visit = visit.next(), parity ^= 1) {
     Stage& stage = memory.stages[parity];
-    if (visit.opens_window()) keys.recall(S[0], visit);
+    if (visit.opens_window()) {
+      if (!ROOMY) S = keys.recall(visit);
+      keys.open_window(S, visit);
+      if (!ROOMY) kept[0] = S;
+    }
     await_copies<0>();
     stage.v.round_to_bf16<THREADS>();
     stage.dy.round_to_bf16<THREADS>();
@@ -202,11 +228,15 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
     keys.fetch(memory.stages[parity ^ 1], visit.next());
 
     Tokens tokens = piece.chunk<CHUNK>(call, visit.chunk);
+    int place = visit.place();
     if (visit.replays) {
-      keys.replay(stage, tokens, S[visit.place()], S[visit.place() + 1]);
+      if (ROOMY) kept[place] = S;
+      keys.replay(stage, tokens, ROOMY ? S : kept[place], ROOMY ? S : kept[place + 1]);
     } else {
-      keys.announce(visit);
-      keys.step(stage, tokens, S[visit.place()], dS, memory.dM);
+      if (!ROOMY && place == 0) keys.announce(visit.next());
+      keys.step(stage, tokens, ROOMY ? S : kept[place], dS, memory.dM, [&] {
+        if (ROOMY) S = place == 0 ? keys.recall(visit.next()) : kept[place - 1];
+      });
       sync_block();
       drain_key_gradients<THREADS>(call, tokens, stage.keys, stage.w, keys.first_key);
     }

@@ -78,13 +78,25 @@ DEVICE void start_product(Accumulator& sum, const Fragment& left, Block<WIDTH, T
 template <int WIDTH, bool TRANSPOSED>
 DEVICE void start_products(Accumulator& with_p, Accumulator& with_q, const Fragment& left, Block<WIDTH, TRANSPOSED> p,
                            Block<WIDTH, TRANSPOSED> q) {
-  wgmma<TRANSPOSED>(left.x, descriptor(p, TRANSPOSED ? (shared_address(q.tile) - shared_address(p.tile)) / 16 : 0), with_p.x, with_q.x);
+  wgmma<TRANSPOSED>(left.x, descriptor(p, TRANSPOSED ? (shared_address(q.tile) - shared_address(p.tile)) / 16 : 0),
+                    with_p.x, with_q.x);
 }
 
 // With each block of a tile, transposed, from the `first` on.
 template <int WIDTH>
 DEVICE void start_batch(Accumulator* sums, const Fragment& left, Tile<WIDTH>& right, int first) {
   wgmma<true>(left.x, descriptor(right[first]), sums[0].x, sums[1].x, sums[2].x, sums[3].x);
+}
+
+// Four warps go down to COUNT registers a thread, so that four others can go up.
+template <int COUNT>
+DEVICE void give_up_registers() {
+  take_fewer_registers<COUNT>();
+}
+
+template <int COUNT>
+DEVICE void claim_registers() {
+  take_more_registers<COUNT>();
 }
 
 #else
@@ -122,13 +134,17 @@ DEVICE void start_batch(Accumulator* sums, const Fragment& left, Tile<WIDTH>& ri
   for (int j = 0; j < BATCH; j++) add_product(sums[j], left, right[first + j].transposed());
 }
 
+template <int>
+DEVICE void give_up_registers() {}
+
+template <int>
+DEVICE void claim_registers() {}
+
 #endif
 
 // The BATCH of `all` from the `first` on.
 template <class T>
-DEVICE T (&batch(T* all, int first))[BATCH] {
-  return *reinterpret_cast<T (*)[BATCH]>(all + first);
-}
+DEVICE T (&batch(T* all, int first)) [BATCH] { return *reinterpret_cast<T(*)[BATCH]>(all + first); }
 
 // sums += left right, for two pairs of operands, where each right one is as many blocks of a tile as there are sums.
 template <int COUNT, int WIDTH>

@@ -85,7 +85,7 @@ struct Sweep {
   }
 
   DEVICE void keep_checkpoint(const StateRows& S, int t, int top) const {
-    if (ADJOINT || SUMMARY || SERVING || !rarely(t % CHECKPOINT_TOKENS == 0)) return;
+    if (ADJOINT || SUMMARY || SERVING || t % CHECKPOINT_TOKENS) return;
     if (!call.checkpoints || !piece.has_checkpoint(t)) return;
     bf16* checkpoint = piece.checkpoint<bf16>(call, t);
     UNROLL
@@ -189,14 +189,10 @@ DEVICE void sweep(const Arguments& call) {
   Sweep<Io> sweep = {call, piece, io, memory, ceil_div(piece.length, CHUNK), piece.slice * ROWS};
   int warp = warp_index();
   if (warp < PRODUCERS) {
-#if GROUPED && HAS_WGMMA
-    if (N == 256) take_fewer_registers<120>();
-#endif
+    if (N == 256) give_up_registers<120>();
     sweep.produce(warp);
   } else {
-#if GROUPED && HAS_WGMMA
-    if (N == 256) take_more_registers<192>();
-#endif
+    if (N == 256) claim_registers<192>();
     sweep.consume(warp - PRODUCERS);
   }
 }

@@ -255,7 +255,9 @@ struct ColumnFactors {
 
 // Sixteen rows, as a rule a chunk's tokens. `wgmma` takes the swizzle from the address, so there it must start afresh.
 template <int WIDTH>
-struct alignas(!GROUPED ? 128 : WIDTH < 64 ? 16 * WIDTH : 1024) Tile {
+struct alignas(!GROUPED     ? 128
+               : WIDTH < 64 ? 16 * WIDTH
+                            : 1024) Tile {
   static constexpr int BLOCKS = WIDTH / 16;
   u16 data[CHUNK * WIDTH];
 
@@ -265,7 +267,8 @@ struct alignas(!GROUPED ? 128 : WIDTH < 64 ? 16 * WIDTH : 1024) Tile {
 
   // MOVERS consecutive threads share each move below, and each always takes the same 16 bytes. So a thread may fetch
   // into a tile that it has just drained, or round one that it has just awaited, with no barrier between.
-  // Calls f(run, token, its place from the thread's first run in a [B, T, H, N] array).
+  //
+  // Calls f(run, token, how far that lies from the thread's first run where tokens are `stride` apart).
   template <int MOVERS, class F>
   DEVICE void each_own(i64 stride, F f) {
     constexpr int SPAN_RUNS = WIDTH < 64 ? WIDTH / 8 : 8, AT_ONCE = MOVERS / SPAN_RUNS;
@@ -301,7 +304,7 @@ struct alignas(!GROUPED ? 128 : WIDTH < 64 ? 16 * WIDTH : 1024) Tile {
   // Tokens that are not live leave as zeros.
   template <int MOVERS = 32, class T>
   DEVICE void drain(T* array, const Tokens& tokens) {
-    if (rarely(tokens.unmasked != 0xffff)) {
+    if (tokens.unmasked != 0xffff) {
       each_own<MOVERS>(0, [&](Fragment& run, int t, i64) {
         if (!tokens.live(t)) run = {};
       });

@@ -38,8 +38,6 @@ inline i64 max(i64 x, i64 y) { return x > y ? x : y; }
 
 inline u32 opaque(u32 x) { return x; }
 
-inline bool rarely(bool condition) { return condition; }
-
 inline void* plain_shared_memory() { return shared_memory(); }
 
 void sync_block(int line = __builtin_LINE());
@@ -93,6 +91,9 @@ inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
 inline float fast_rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
+
+// As poor as the manual allows: cut to 11 bits of fraction.
+inline float rough_tanh(float x) { return as_float(as_bits(__builtin_tanhf(x)) & ~0xfffu); }
 
 float fast_exp2(float x);
 float fast_log2(float x);

@@ -101,6 +101,15 @@ KERNEL(64, 1) probes(Parameters p) {
       return;
     case MISALIGNED_ROW:
       return load_matrices(m, words + 1);
+    case WGMMA_NOT_COMMITTED:
+    case WGMMA_OPERAND_CHANGED: {
+      float sums[8] = {};
+      words[thread] = 0;
+      sync_block();
+      wgmma<false>({}, u64(3) << 62 | u64(16) << 32 | shared_address(words) / 16, sums);
+      if (p.probe == WGMMA_OPERAND_CHANGED) commit_wgmma(), words[thread] = 1;
+      return await_wgmma();
+    }
     case READ_PAST_END:
       out[0] = p.in[640];
       return;

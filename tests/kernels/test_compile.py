@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import nvrtc
 import pytest
 
+from wkv7cupy._cuda import launch, runtime
 from wkv7cupy._cuda.copy import PROGRAM as COPY
 from wkv7cupy._cuda.program import ELEMENT_TYPES, KERNELS
 from wkv7cupy._precompile import programs
@@ -55,10 +56,19 @@ def test_every_program_compiles_and_fits(wheel, capability, size, dtype):
         spilled = int(re.search(r"(\d+) bytes spill stores", log)[1])
         name = " ".join([program.name, *filter(dict(program.defines).get, ("SERVING", "SAVING"))])
         assert spilled <= SPILL_BUDGETS.get((name, size), SPILL_BUDGET), program
+        assert "serialized" not in log, program  # as the assembler makes `wgmma` if it runs out of registers
         assert int(static_bytes) + program.shared_bytes <= SHARED_LIMITS[capability] * 1024, program
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(check, [*programs(size, dtype, capability), COPY]))
+
+
+def test_hopper_does_without_wgmma_where_the_compiler_cannot_name_its_target(monkeypatch):
+    sweep = next(program for program in programs(64, "bfloat16", 90) if program.name == "tile_sweep")
+    for version, uses_wgmma in ((12, 8), False), ((12, 9), True):
+        monkeypatch.setattr(runtime, "nvrtc_version", lambda version=version: version)
+        ptx, _ = nvrtc.compile_program(nvrtc.CURRENT, launch.within_reach(sweep), "compute_90")
+        assert ("wgmma" in ptx) == uses_wgmma
 
 
 def test_an_error_names_the_file_and_the_line():

@@ -120,6 +120,8 @@ def test_a_missing_barrier_shows_in_both_directions():
         ("ENDLESS_POLL", "deadlock: it polls"),
         ("MISALIGNED_VECTOR", "misaligned access at byte 4 of in"),
         ("MISALIGNED_ROW", "ldmatrix needs 16-byte alignment"),
+        ("WGMMA_NOT_COMMITTED", "awaits a wgmma that was never committed"),
+        ("WGMMA_OPERAND_CHANGED", "awaits a wgmma whose operand has changed"),
         ("READ_PAST_END", r"byte 2560 of in, which has 2560(?s:.*)\.cpp:\d+"),
         ("WRITE_BEFORE_START", "byte -4 of out"),
         ("SHARED_PAST_END", "byte 2048 of shared memory"),

@@ -101,10 +101,14 @@ def translation_unit(program: Program) -> tuple[str, tuple[str, ...]]:
     return macros + source(program.name).encode("ascii", "ignore").decode(), ("-std=c++17", *target)
 
 
+def within_reach(program: Program) -> Program:
+    """CuPy names a target too, and before 12.9 NVRTC refuses a second. A kernel then does without its instructions."""
+    return program if runtime.nvrtc_version() >= (12, 9) else program._replace(architecture=None)
+
+
 def _compile(device: int, program: Program) -> Any:
     cupy = runtime.cupy()
-    # CuPy names a target too, and before 12.9 NVRTC refuses a second. The kernels then do without its instructions.
-    code, options = translation_unit(program if runtime.nvrtc_version() >= (12, 9) else program._replace(architecture=None))
+    code, options = translation_unit(within_reach(program))
     try:
         with current(device):
             kernel = cupy.RawModule(code=code, options=options).get_function(program.name)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor
 
 from .._arrays.torch.tensors import TENSORS
 
+_MANY_TOKENS = 128
 _capturing = threading.Lock()  # captures share their streams
 
 
@@ -20,8 +21,10 @@ def _stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def side_by_side(jobs: Mapping[str, Callable[[], Tensor]], like: Tensor) -> dict[str, Tensor]:
+def side_by_side(jobs: Mapping[str, Callable[[], Tensor]], like: Tensor, large: Collection[str]) -> dict[str, Tensor]:
     """Return each job's result. In a graph for inference each is a branch, as a few tokens do not fill a GPU.
+
+    With many tokens each of the `large` jobs does, and would only hold the others up. Those then go last, in turn.
 
     No tensor needs `record_stream`: every branch has joined before its inputs are freed, and a branch reuses its
     results' memory only after it has forked again.
@@ -30,11 +33,12 @@ def side_by_side(jobs: Mapping[str, Callable[[], Tensor]], like: Tensor) -> dict
         return {name: job() for name, job in jobs.items()}
     trunk, results = torch.cuda.current_stream(like.device), {}
     fork = trunk.record_event()
-    for name, job in jobs.items():
-        branch = _stream(like.device, name)
+    in_turn = large if like.shape[0] * like.shape[1] >= _MANY_TOKENS else ()
+    for name in sorted(jobs, key=in_turn.__contains__):
+        branch = _stream(like.device, "in turn" if name in in_turn else name)
         branch.wait_event(fork)
         with torch.cuda.stream(branch):
-            results[name] = job()
+            results[name] = jobs[name]()
         trunk.wait_stream(branch)
     return results
 

@@ -90,7 +90,7 @@ class TimeMix(nn.Module):
         if self.layer:
             projections["v_gate"] = lambda: xv @ self.v1 @ self.v2
             vectors.append(self.v0)
-        tokens = side_by_side(projections, x)
+        tokens = side_by_side(projections, x, large=("r", "k", "v"))
         if not self.layer:
             v_first = tokens["v"]
         elif v_first is None:

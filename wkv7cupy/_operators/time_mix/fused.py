@@ -9,7 +9,7 @@ from ..wkv7.step import Stepper
 
 _SIZE = 64
 _WEIGHTS_BYTES, _BONUS_BYTES, _TILE_BYTES = 8 * _SIZE * 4, 128, tile.tile_bytes(_SIZE)
-_BACKWARD = tile.Io("mix", _BONUS_BYTES, _WEIGHTS_BYTES, {"SPAN": 8, "LANES": 8})
+_BACKWARD = tile.Io("mix", _BONUS_BYTES, _WEIGHTS_BYTES, {"SPAN": 8, "LANES": 8, "ROUGH_GATES": True})
 # The sweep's block has six tiles for the values, and its slots none.
 _SWEEP = _BACKWARD._replace(slot_bytes=_BONUS_BYTES - _TILE_BYTES, block_bytes=_WEIGHTS_BYTES + 6 * _TILE_BYTES)
 
@@ -18,7 +18,7 @@ class FusedTile(tile.Tile):
     def supports(self, size: int, dtype: str) -> bool:
         return size == _SIZE and super().supports(size, dtype)
 
-    def forward(self, build: Build, serving: bool = False, saving: bool = False) -> Program:
+    def forward(self, build: Build, serving: bool = False, saving: bool = False, alone: bool = False) -> Program:
         return tile.sweep(build, _SWEEP, serving=serving, saving=saving)
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:

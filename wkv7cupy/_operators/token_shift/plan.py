@@ -56,7 +56,9 @@ def _one_wave(problem: Problem, device: Device, kernel: Program) -> int:
     return max(ceil_div(problem.batch * problem.length, max(strips - 1, 1)), 1)
 
 
-def _walk(problem: Problem, kernel: Program, strip_length: int, *places: Place, endings: bool = True) -> tuple[Launch, ...]:
+def _walk(
+    problem: Problem, kernel: Program, strip_length: int, *places: Place, endings: bool = True
+) -> tuple[Launch, ...]:
     tokens = problem.batch * problem.length
     strips = ceil_div(tokens, strip_length)
     constants = {name: getattr(problem, name) for name in ("length", "sequences", "reverse", "width", "mixes")}

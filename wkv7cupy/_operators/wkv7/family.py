@@ -39,8 +39,8 @@ class Family(ABC):
         return {"checkpoints": checkpoints * self.kept_width, "u": problem.elements * self.kept_width}
 
     @abstractmethod
-    def forward(self, build: Build, serving: bool = False, saving: bool = False) -> Program:
-        """`serving` is from a pool, and `saving` is that with `save_to`."""
+    def forward(self, build: Build, serving: bool = False, saving: bool = False, alone: bool = False) -> Program:
+        """`serving` is from a pool, and `saving` is that with `save_to`. `alone` is as in `backward`."""
 
     @abstractmethod
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
@@ -53,8 +53,9 @@ class Family(ABC):
     def programs(self, build: Build) -> tuple[Program, ...]:
         """All of the above, the slowest to compile first."""
         backward = (program for alone in (False, True) for program in self.backward(build, alone))
-        forward = *(self.forward(build, True, saving) for saving in (True, False)), self.forward(build)
-        return (*backward, *forward, self.summary(build, False), self.summary(build, True))
+        serving = (self.forward(build, True, saving) for saving in (True, False))
+        forward = (self.forward(build, alone=alone) for alone in (False, True))
+        return (*backward, *serving, *forward, self.summary(build, False), self.summary(build, True))
 
 
 def ring_bytes(buffer: int, count: int, alignment: int = 128) -> int:

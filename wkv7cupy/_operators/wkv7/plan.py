@@ -78,6 +78,7 @@ class Planner:
         self.family = choose_family(problem, device, self.longest_stepped)
         self.build = Build(problem.size, problem.dtype, device.capability)
         self.split = unsplit(problem)
+        self.alone = problem.sequences * problem.heads <= device.multiprocessors
         self.constants = {
             **{name: getattr(problem, name) for name in ("length", "heads", "sequences", "reverse", "every")},
             "decay": DECAY_FORMS.index(problem.decay),
@@ -146,15 +147,14 @@ class Planner:
             self.constants["longest_stepped"] = self.longest_stepped
             self.launch_jobs(self.stepper.program(self.build, problem.state_dtype, problem.transposed), self.split.jobs)
         if not self.only_steps():
-            self.sweep([self.family.forward(self.build, self.serving, problem.saving)])
+            self.sweep([self.family.forward(self.build, self.serving, problem.saving, self.alone)])
 
     def only_steps(self) -> bool:
         return 0 < self.problem.length <= self.longest_stepped
 
     def backward(self, recomputes: bool) -> None:
         """If it `recomputes`, nothing of use was saved."""
-        problem, kept = self.problem, self.family.kept(self.problem)
-        passes = self.family.backward(self.build, problem.sequences * problem.heads <= self.device.multiprocessors)
+        kept, passes = self.family.kept(self.problem), self.family.backward(self.build, self.alone)
         if recomputes:
             self.places += self.reserve(**kept)
             passes = (self.family.forward(self.build), *passes)

@@ -14,7 +14,7 @@ WARPGROUP = 128
 class Scan(Family):
     name, kept_width = "scan", 4
 
-    def forward(self, build: Build, serving: bool = False, saving: bool = False) -> Program:
+    def forward(self, build: Build, serving: bool = False, saving: bool = False, alone: bool = False) -> Program:
         return _sweep(build, serving=serving)
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:

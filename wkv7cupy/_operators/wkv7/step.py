@@ -18,6 +18,8 @@ class Stepper(NamedTuple):
     def program(self, build: Build, state_dtype: str, transposed: bool) -> Program:
         padded, lines, owned = layout(build.size)
         shared = most_tokens(build.size) * (4 * padded * (8 + self.kept_rows) + 16 * (not self.kept_rows) + 16 + 8)
+        staged = transposed and state_dtype != "float32" and build.size == 64 and build.capability >= 80
+        shared += 2 * build.size**2 if staged else 16
         wanted = 8 if padded <= 64 else 4 if padded == 128 else 2
         resident = max(count for count in range(1, wanted + 1) if shared <= shared_room(build.capability, count))
         constants = {
@@ -27,7 +29,7 @@ class Stepper(NamedTuple):
             "SPAN": padded // 32,
             "LANES": 32,
         }
-        constants |= {"POOL_TYPE": ELEMENT_TYPES.index(state_dtype), "TRANSPOSED": transposed}
+        constants |= {"POOL_TYPE": ELEMENT_TYPES.index(state_dtype), "TRANSPOSED": transposed, "STAGED": staged}
         launch = WARPGROUP, shared, ceil_div(build.size, owned), resident
         return build.program(self.name, *launch, **constants, STEP_TOKENS=most_tokens(build.size))
 

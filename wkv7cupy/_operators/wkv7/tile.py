@@ -38,8 +38,8 @@ class Tile(Family):
         kept = super().kept(problem)
         return kept if problem.size > _LARGEST_WHOLE_HEAD else {"checkpoints": kept["checkpoints"]}
 
-    def forward(self, build: Build, serving: bool = False, saving: bool = False) -> Program:
-        return sweep(build, serving=serving, saving=saving)
+    def forward(self, build: Build, serving: bool = False, saving: bool = False, alone: bool = False) -> Program:
+        return sweep(build, serving=serving, saving=saving, alone=alone and not serving and build.size == 64)
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
         return (backward(build),) if build.size <= _LARGEST_WHOLE_HEAD else (sweep(build, adjoint=True), _keys(build))
@@ -82,7 +82,9 @@ def sweep(
     summary: bool = False,
     serving: bool = False,
     saving: bool = False,
+    alone: bool = False,
 ) -> Program:
+    """A block that is `alone` on its multiprocessor would wait for four producers, so it takes up to eight."""
     size, _, capability = build
     all_rows = 2 * size if summary else size
     rows = min(all_rows, 128)
@@ -90,10 +92,11 @@ def sweep(
     values = tile_bytes(min(rows, size))
     slot = _key_tiles_bytes(build, size) + values + max(tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
     slot, alignment = _padded(build, slot + io.slot_bytes), _alignment(build)
-    resident = 2 if rows <= 64 and ring_bytes(slot, 4, alignment) + io.block_bytes <= shared_room(capability, 2) else 1
-    room = fitting(slot, shared_room(capability, resident) - io.block_bytes, 8, alignment)
+    two_fit = rows <= 64 and ring_bytes(slot, 4, alignment) + io.block_bytes <= shared_room(capability, 2)
+    resident = 2 if two_fit and not alone else 1
+    room = fitting(slot, shared_room(capability, resident) - io.block_bytes, 16 if alone else 8, alignment)
     # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
-    producers = min(room, (12 if size == 256 else 16) // resident - rows // 16)
+    producers = min(room, 8, (12 if size == 256 else 16) // resident - rows // 16)
     slots = producers * min(room // producers, 2)
     launch = 2 * rows + 32 * producers, ring_bytes(slot, slots, alignment) + io.block_bytes, all_rows // rows, resident
     constants = {
