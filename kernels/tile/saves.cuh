@@ -16,6 +16,26 @@ DEVICE Fragment in_columns(u32 bits, int first, int last) {
   return {{left, left, right, right}};
 }
 
+// A state set aside in local memory. Left in registers through the loops below, it would be spilled in every chunk.
+struct ParkedRows {
+  volatile float entries[StateRows::BLOCKS][8];
+  u32 digest;
+
+  DEVICE explicit ParkedRows(const StateRows& S) : digest(S.digest()) {
+    UNROLL
+    for (int i = 0; i < 8 * S.BLOCKS; i++) entries[i / 8][i % 8] = S.block[i / 8].x[i % 8];
+  }
+
+  DEVICE Accumulator operator[](int block) const {
+    return entrywise([&](int e) { return entries[block][e]; });
+  }
+
+  DEVICE void restore(StateRows& S) const {
+    UNROLL
+    for (int j = 0; j < S.BLOCKS; j++) S.block[j] = (*this)[j];
+  }
+};
+
 struct ChunkSaver {
   const Call& call;
   const Tokens& tokens;
@@ -46,11 +66,11 @@ struct ChunkSaver {
   }
 
   // Rolled, to keep all this out of the way of the sweep's own code.
-  DEVICE void save(const StateRows& S, int t, const PooledState& to, int top, u32 seed) const {
-    Noise noise(seed + S.digest());
+  DEVICE void save(const ParkedRows& S, int t, const PooledState& to, int top, u32 seed) const {
+    Noise noise(seed + S.digest);
     ROLLED
-    for (int block = 0; block < S.BLOCKS; block++) {
-      Accumulator before = S.select(block);
+    for (int block = 0; block < StateRows::BLOCKS; block++) {
+      Accumulator before = S[block];
       store_block(keys.is_strong() ? strong(before, block, t) : mild(before, block, t), to, top, block, noise);
     }
   }

@@ -121,10 +121,12 @@ struct Sweep {
     u32 seed = seed_at(call, piece, first + 31 - leading_zeros(saved));
     take_through(S, slot, values, warp, slot.keys.is_strong(), [&](const Fragment& V, const Fragment& U) {
       ChunkSaver saver = {call, tokens, slot.keys, slot.w, U, V};
+      ParkedRows parked(S);
       ROLLED
       for (int t = 0; t < last; t++) {
-        if (saved >> t & 1) saver.save(S, t, place(t), top, seed + t);
+        if (saved >> t & 1) saver.save(parked, t, place(t), top, seed + t);
       }
+      parked.restore(S);
     });
     if (saved >> last & 1) S.store(place(last), top, seed);
   }
