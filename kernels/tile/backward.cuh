@@ -165,8 +165,8 @@ struct Backward {
       if (!has_checkpoint(round)) S.load(piece.sequence_start(call, false), 16 * warp);
       memory.windows.filled.await(round);
       u32 strong = Format::MAY_BE_STRONG ? vote(memory.windows[round][lane_index() % WINDOW].keys.strong) : 0;
-      // With no branch inside a window, its loads overlap its products.
-      checkpoint = strong ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
+      // With no branch inside a window, its loads overlap its products. Smaller heads lack the registers for that.
+      checkpoint = strong || N < 64 ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
     }
     dS.store(piece.end(call, true), 16 * warp);
     piece.release_next_leg(call);
