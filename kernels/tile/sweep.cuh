@@ -22,6 +22,8 @@ constexpr int ROWS = 16 * CONSUMERS, VALUES = ROWS < N ? ROWS : N;
 constexpr int SLICES = (SUMMARY ? 2 * N : N) / ROWS;
 static_assert(!GROUPED || (PRODUCERS % 4 == 0 && CONSUMERS % 4 == 0), "consumers come in aligned groups of four");
 constexpr bool WITH_R = !SUMMARY || ADJOINT, WITH_K = !SUMMARY || !ADJOINT;
+// Beside 256 keys a consumer has no registers for two loops, unless the producers have given up some of theirs.
+constexpr bool STRONG_APART = Format::MAY_BE_STRONG && (N < 256 || ASYNC);
 
 struct KeySlot {
   KeyTiles<N> keys;
@@ -151,16 +153,16 @@ struct Sweep {
       saved = saves.in_chunk(step);
       ring.filled.await(step);
       Slot& slot = ring[step];
-      if (saved || slot.keys.is_strong()) return false;
-      take_through(S, slot, values.tile(slot, step), warp, false, go_on);
+      if (saved || (STRONG_APART && slot.keys.is_strong())) return false;
+      take_through(S, slot, values.tile(slot, step), warp, !STRONG_APART && slot.keys.is_strong(), go_on);
       finish(step);
       return true;
     };
-    mostly_mild<Format::MAY_BE_STRONG || SAVING>(0, 1, more, mild, [&](u32 step) {
+    mostly_mild<STRONG_APART || SAVING>(0, 1, more, mild, [&](u32 step) {
       Slot& slot = ring[step];
       if (saved) {
         take_and_save(S, slot, values.tile(slot, step), warp, step, saved);
-      } else if (Format::MAY_BE_STRONG) {
+      } else if (STRONG_APART) {
         take_through(S, slot, values.tile(slot, step), warp, true, go_on);
       }
       finish(step);
