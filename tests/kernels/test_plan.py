@@ -56,7 +56,9 @@ def test_tile_kernels_are_refused_on_an_older_gpu():
 
 def test_sequences_are_split_only_when_the_gpu_would_idle():
     few_heads = problem(1, 32768, 32, 64)
-    assert plan("forward", few_heads, HOPPER).launches[-1].blocks >= HOPPER.multiprocessors
+    sweep = plan("forward", few_heads, HOPPER).launches[-1]
+    wave = HOPPER.multiprocessors * sweep.program.resident_blocks
+    assert sweep.blocks <= wave < sweep.blocks + few_heads.heads, "as many segments as run at once"
     assert "schedule_chain" in names("backward", few_heads)
     assert "schedule_chain" not in names("forward", few_heads, Device(90, 8))
     assert "schedule_chain" not in names("forward", problem(8, 4096, 64, 64))
