@@ -61,7 +61,8 @@ def test_train_plots_a_file_whose_name_looks_like_a_formula(place):
 def test_a_trained_model_is_written_continued_and_read(place):
     Path("text.txt").write_text("abcé" * 50, encoding="utf-8")
     run("train.py", "text.txt", "--steps", "80", "--output", "model.pth", *TINY)
-    output = run("train.py", "text.txt", "--steps", "1", "--checkpoint", "model.pth", "--output", "model.pth")
+    again = "--checkpoint", "model.pth", "--output", "model.pth"
+    output = run("train.py", "text.txt", "--steps", "1", "--length", "64", *again)
     assert numbers("{} bits per byte", output)[0] < 2  # a new model's is near 8
     assert sorted(path.name for path in Path().iterdir()) == ["loss.png", "model.pth", "text.txt"]
     assert run("generate.py", "model.pth", "ab", "--tokens", "10", "--temperature", "0") == "abcéabcéab\n"
