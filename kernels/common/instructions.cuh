@@ -188,6 +188,13 @@ DEVICE u32 pack_f16(float first, float second) {
   return pair;
 }
 
+// x y + z, for each half of pairs of bf16.
+DEVICE u32 fma_bf16(u32 x, u32 y, u32 z) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(x), "r"(y), "r"(z));
+  return pair;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // A barrier in shared memory, which goes through phases. Each ends once so many threads have arrived in it.

@@ -1,19 +1,18 @@
 // The tile backward pass (tile/backward.cuh) with the whole time mix around it.
 //
-// The producers make WKV7's inputs and dy in the slot, and later finish the gradients of the values. The warps of the
-// keys finish the others, each for four of a chunk's tokens. Both read the raw inputs again, as a rule from the cache.
+// The producers make WKV7's inputs and dy in the slot. The warps of the values and those of the keys finish their own
+// gradients, each for four of a chunk's tokens. Both read the raw inputs again, as a rule from the cache.
 // There is no room for more tiles, so each is used in turn for:
 //
 //   tile       r    w    k    a    b      v    dv                 dy                   matrices
 //   arriving   r    w    k         rate   v    y                  v_first, then dout   v_gate, then g
 //   for WKV7   r    w    k    a    b      v    the bonus's part   dy
 //   from it    dr   dw   dk   da   db          dv
-//   leaving                               v                       v_first              v_gate
 #include "mix/formats.cuh"
 #include "mix/rows.cuh"
 #include "tile/backward.cuh"
 
-static_assert(WINDOW == ROW_WARPS && BLOCKS == ROW_WARPS, "four producers, and four warps of the keys");
+static_assert(WINDOW == ROW_WARPS && BLOCKS == ROW_WARPS, "four warps of each kind");
 
 constexpr int KEYS_GROUP = 1, PRODUCERS_GROUP = 2;
 
@@ -64,15 +63,12 @@ struct Io {
 
     DEVICE static Tile<N>& spare(Slot& slot) { return reinterpret_cast<Tile<N>&>(slot.matrices); }
 
-    DEVICE void fetch_values(Slot& slot, const Tokens& tokens) const {
-      slot.v.fetch(call.v, tokens);
-      if (!call.v_first) return;
-      slot.dy.fetch(call.v_first, tokens);
-      spare(slot).fetch(call.v_gate, tokens);
-    }
-
     DEVICE void make_operands(Slot& slot, const Tokens& tokens) {
-      fetch_values(slot, tokens);
+      slot.v.fetch(call.v, tokens);
+      if (call.v_first) {
+        slot.dy.fetch(call.v_first, tokens);
+        spare(slot).fetch(call.v_gate, tokens);
+      }
       commit_copies();
       fetch_keys<true>(call, tokens, slot.keys, slot.w);
       slot.dv.fetch(call.y, tokens);
@@ -121,34 +117,66 @@ struct Io {
       });
     }
 
-    DEVICE void drain(Slot& slot, const Tokens& tokens) {
-      if (!call.v_first) return each_row([&](Row row) { Place(tokens, row).write(call.dv, row.get<bf16>(slot.dv)); });
-      fetch_values(slot, tokens);
-      commit_copies();
-      Weights W = io.memory.weights.load();
-      await_copies<0>();
-      each_row([&](Row row) {
-        ValueGradients values(row.get<bf16>(slot.dv), row.get(slot.v), row.get(slot.dy), row.get(spare(slot)), W, dW);
-        Place place(tokens, row);
-        place.write(call.dv, values.dv);
-        place.write(call.dv_first, values.dv_first);
-        place.write(call.dv_gate, values.dv_gate);
-      });
-    }
+    DEVICE void drain(Slot&, const Tokens&) const {}
 
     DEVICE void finish() {
       auto write = [&](Channels& sum) { io.write_share<PRODUCERS_GROUP>(dW, sum, warp_index(), io.memory.windows[0]); };
       write(dW.norm_weight);
       write(dW.norm_bias);
-      write(dW.v0);
     }
   };
 
-  DEVICE static void leave_dv(Block<N, true> block, const Accumulator& dv) {
-    Accumulator through_bonus = unpack(block.load());
-    sync_warp();
-    block.store(pack(dv + through_bonus));
-  }
+  struct ValueResults {
+    const Io& io;
+    const MixCall& call;
+    int warp;
+    Weights dW = {};
+
+    DEVICE ValueResults(const Io& io, int warp) : io(io), call(io.call), warp(warp) {}
+
+    DEVICE static void leave_dv(Block<N, true> block, const Accumulator& dv) {
+      Accumulator through_bonus = unpack(block.load());
+      sync_warp();
+      block.store(pack(dv + through_bonus));
+    }
+
+    struct Inputs {
+      Place place;
+      Raw v, v_first, v_gate;
+    };
+
+    DEVICE Inputs read(Slot& slot) const {
+      Place place(slot.keys.tokens, Row(warp));
+      return {place, place.read(call.v), place.read(call.v_first), place.read(call.v_gate)};
+    }
+
+    DEVICE void take(Slot* window) {
+      Row row(warp);
+      if (!call.v_first) {
+        ROLLED
+        for (int i = 0; i < WINDOW; i++) Place(window[i].keys.tokens, row).write(call.dv, row.get<bf16>(window[i].dv));
+        return;
+      }
+      Weights W = io.memory.weights.load();
+      Inputs next = read(window[0]);
+      ROLLED
+      for (int i = 0; i < WINDOW; i++) {
+        auto [place, v, v_first, v_gate] = next;
+        if (i + 1 < WINDOW) next = read(window[i + 1]);
+        ValueGradients values(row.get<bf16>(window[i].dv), widen(v), widen(v_first), widen(v_gate), W, dW);
+        place.write(call.dv, values.dv);
+        place.write(call.dv_first, values.dv_first);
+        place.write(call.dv_gate, values.dv_gate);
+      }
+    }
+
+    // A handover's G has room, once the warps of the keys have read the last.
+    DEVICE void finish() {
+      int visits = ceil_div(io.piece.length, CHECKPOINT_TOKENS) * WINDOW;
+      if (visits > 0) io.memory.handovers.used.await(visits - 1);
+      io.write_share<VALUES_GROUP>(dW, dW.v0, warp, io.memory.handovers[0].G);
+    }
+  };
 
   struct KeyResults {
     const Io& io;
@@ -160,8 +188,8 @@ struct Io {
 
     DEVICE KeyResults(const Io& io, int warp) : io(io), call(io.call), warp(warp) {}
 
-    DEVICE void expect(const Tokens& tokens) {
-      place = Place(tokens, Row(warp));
+    DEVICE void expect(int first_token) {
+      place = Place(call, io.piece, first_token + Row(warp).token);
       r = place.read(call.r);
       k = place.read(call.k);
       rate = place.read(call.rate);
@@ -184,7 +212,7 @@ struct Io {
     }
 
     DEVICE void finish() {
-      auto write = [&](Channels& sum) { io.write_share<KEYS_GROUP>(dW, sum, warp, &io.memory.handovers[0]); };
+      auto write = [&](Channels& sum) { io.write_share<KEYS_GROUP>(dW, sum, warp, io.memory.handovers[0].S); };
       write(dW.w0);
       write(dW.a0);
       write(dW.k_k);

@@ -44,14 +44,22 @@ struct Io {
     DEVICE void finish() const {}
   };
 
-  // For a warp of the values, and its block of the slot's dv.
-  DEVICE static void leave_dv(Block<N, true> block, const Accumulator& dv) { block.store(pack<Element>(dv)); }
+  // What a warp of the values does with its block of each chunk's dv, after each window, and at the end.
+  struct ValueResults {
+    DEVICE ValueResults(const Io&, int) {}
+
+    DEVICE static void leave_dv(Block<N, true> block, const Accumulator& dv) { block.store(pack<Element>(dv)); }
+
+    DEVICE void take(Slot*) const {}
+
+    DEVICE void finish() const {}
+  };
 
   // What a warp of the keys does before and after it finds a chunk's gradients, and at the end.
   struct KeyResults {
     DEVICE KeyResults(const Io&, int) {}
 
-    DEVICE void expect(const Tokens&) const {}
+    DEVICE void expect(int) const {}
 
     DEVICE void take(Slot&) const {}
 

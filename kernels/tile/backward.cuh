@@ -5,7 +5,7 @@
 //
 //   producers   each fetches and prepares one chunk of a window, and later writes its gradients out (tile/prepare.cuh)
 //   values      each replays 16 value rows of S from the checkpoint, then takes those of dS back through the chunks,
-//               handing over S, G, U and X for each (tile/steps.cuh)
+//               handing over S, G, U and X for each (tile/steps.cuh); together they find its dM
 //   keys        each turns 16 key columns of those into dr, dw, dk, da and db (tile/gradients.cuh)
 //
 // How a chunk's operands are made and its results leave is up to the kernel's `Io`. tile/backward.cu has the plain one.
@@ -17,6 +17,8 @@
 constexpr int WINDOW = CHECKPOINT_TOKENS / CHUNK, BLOCKS = N / 16;
 static_assert(THREADS / 32 == WINDOW + 2 * BLOCKS && BLOCKS <= 4, "a warp for each chunk, 16 values and 16 keys");
 
+constexpr int VALUES_GROUP = 3;
+
 struct Slot {
   KeyTiles<N> keys;
   Tile<N> w, dv;
@@ -25,7 +27,11 @@ struct Slot {
 #else
   Tile<N> v, dy;
 #endif
-  Matrices matrices;
+
+  union {
+    Matrices matrices;
+    MatrixGradients dM;  // once the warps of the values have done with those
+  };
 };
 
 struct Handover {
@@ -33,7 +39,6 @@ struct Handover {
 #if !GROUPED
   Tile<N> u, x;  // here they take less room
 #endif
-  MatrixGradients dM;
 };
 
 // Whichever has u and x.
@@ -45,9 +50,13 @@ DEVICE auto& solved_in(Slot& slot, Handover& handover) {
 #endif
 }
 
+DEVICE ValueTiles<N> value_tiles(Slot& slot, Handover& handover) {
+  return {solved_in(slot, handover).u, slot.v, solved_in(slot, handover).x, slot.dy};
+}
+
 struct Rings {
   // Whole windows change hands, so that the producers run in step and share what the instruction cache fetches.
-  Ring<Slot[WINDOW], WINDOWS, WINDOW, BLOCKS> windows;
+  Ring<Slot[WINDOW], WINDOWS, WINDOW, 2 * BLOCKS> windows;
   Ring<Handover, HANDOVERS, BLOCKS, BLOCKS> handovers;
 };
 
@@ -78,12 +87,14 @@ struct Backward {
     auto mild = [&](int round) {
       Slot& slot = memory.windows[round][i];
       if (round >= WINDOWS) {
-        Tokens finished = tokens_of(round - WINDOWS, i);
+        Tokens finished = slot.keys.tokens;
         memory.windows.used.await(round - WINDOWS);
         producer.drain(slot, finished);
       }
       if (round >= rounds) return true;
       Tokens tokens = tokens_of(round, i);
+      sync_warp();
+      if (lane_index() == 0) slot.keys.tokens = tokens;
       producer.make_operands(slot, tokens);
       if (!prepare_mild(call, tokens, slot.keys, slot.w, slot.matrices)) return false;
       memory.windows.filled.post(round);
@@ -108,7 +119,11 @@ struct Backward {
     return S;
   }
 
-  // `strong` has a bit for each chunk.
+  // A bit for each chunk of a window.
+  DEVICE u32 strong_chunks(int round) const {
+    return Format::MAY_BE_STRONG ? vote(memory.windows[round][lane_index() % WINDOW].keys.strong) : 0;
+  }
+
   DEVICE Replay replay(StateRows S, int round, int warp, u32 strong) const {
     Replay kept;
     UNROLL
@@ -123,6 +138,7 @@ struct Backward {
 #endif
       if (i < WINDOW - 1) update_state(S, V, step.solved, slot.keys, strong >> i & 1);
     }
+    publish();  // u, for dM
     return kept;
   }
 
@@ -132,7 +148,8 @@ struct Backward {
   }
 
   // Returns the next round's checkpoint, which it asks for as soon as there are registers to spare.
-  DEVICE Snapshot take_back(StateRows& dS, const StateRows& S, int round, int warp, u32 strong) const {
+  DEVICE Snapshot take_back(StateRows& dS, const StateRows& S, int round, int warp) const {
+    u32 strong = strong_chunks(round);
     Replay kept = replay(S, round, warp, strong);
     Snapshot next;
     UNROLL
@@ -145,16 +162,22 @@ struct Backward {
       if (!GROUPED) solved_in(slot, to).u[warp].transposed().store(kept.U[i]);
       if (i == 1) next = recall(round + 1, warp);
       Step step = adjoint_step<true>(dS, slot.dy[warp].transposed().load(), slot.keys, slot.matrices, strong >> i & 1);
-      hand_over(to.G[warp], step.snapshot);
+      if (!ASYNC) hand_over(to.G[warp], step.snapshot);
       solved_in(slot, to).x[warp].transposed().store(step.solved);
-      Io::leave_dv(slot.dv[warp].transposed(), step.output);
-      publish();
+      Io::ValueResults::leave_dv(slot.dv[warp].transposed(), step.output);
+      sync_group<BLOCKS, VALUES_GROUP>();
+      MatrixGradientSums<BLOCKS> dM = {uniform(warp)};  // afresh, or its addresses would hold registers throughout
+      dM.start(value_tiles(slot, to));
+      if (ASYNC) hand_over(to.G[warp], step.snapshot);  // while those products run
+      dM.finish();
+      dM.store(slot.dM);
       memory.handovers.filled.post(visit);
     }
     return next;
   }
 
   DEVICE void carry_values(int warp) const {
+    typename Io::ValueResults results(io, warp);
     Snapshot checkpoint = recall(0, warp);
     StateRows S, dS;
     dS.load(piece.start(call, true, BLOCKS), 16 * warp);
@@ -164,66 +187,67 @@ struct Backward {
       for (int j = 0; j < BLOCKS; j++) S.block[j] = unpack(checkpoint.block[j]);
       if (!has_checkpoint(round)) S.load(piece.sequence_start(call, false), 16 * warp);
       memory.windows.filled.await(round);
-      u32 strong = Format::MAY_BE_STRONG ? vote(memory.windows[round][lane_index() % WINDOW].keys.strong) : 0;
-      // With no branch inside a window, its loads overlap its products. Smaller heads lack the registers for that.
-      checkpoint = strong || N < 64 ? take_back(dS, S, round, warp, strong) : take_back(dS, S, round, warp, 0);
+      checkpoint = take_back(dS, S, round, warp);
+      results.take(memory.windows[round]);
+      memory.windows.used.post(round);
     }
     dS.store(piece.end(call, true), 16 * warp);
     piece.release_next_leg(call);
-  }
-
-  DEVICE void find_key_gradients(const Tokens& tokens, Slot& slot, Handover& from, int warp, bool strong) const {
-    KeyGradients<N> gradients = {call, tokens, slot.keys, slot.w, warp, 16 * warp};
-    MatrixGradientSums<BLOCKS> dM = {warp};
-    auto& solved = solved_in(slot, from);
-    Snapshot S, G;
-    UNROLL
-    for (int j = 0; j < BLOCKS; j++) {
-      S.block[j] = from.S[j][warp].transposed().load();
-      G.block[j] = from.G[j][warp].transposed().load();
-    }
-    gradients.start_state_terms(S.block, G.block, dM,
-                                [&](int j) { return ValueOperands{solved.u[j], slot.v[j], solved.x[j], slot.dy[j]}; });
-    KeyOperands operands = load_operands(slot.keys, warp);
-    dM.store(from.dM);
-    ChunkDecays decays = read_decays(call, tokens, slot.w, warp, 16 * warp);
-    gradients.finish_terms();
-    sync_group<BLOCKS>();
-    if (strong) {
-      fetch_again(call, tokens, slot.keys, warp);
-      return gradients.finish_strong(from.dM);
-    }
-    Accumulator across = gradients.start_matrix_terms(operands, from.dM);
-    RunningProducts P = products_by_channel(decays);
-    gradients.finish_terms();
-    gradients.finish_mild(operands, decays, P, across);
+    results.finish();
   }
 
   DEVICE static int place_in_window(u32 visit) { return WINDOW - 1 - visit % WINDOW; }
 
   DEVICE Slot& visited(u32 visit) const { return memory.windows[visit / WINDOW][place_in_window(visit)]; }
 
-  DEVICE void finish_chunk(typename Io::KeyResults& results, const Tokens& tokens, u32 visit, int warp,
-                           bool strong) const {
-    find_key_gradients(tokens, visited(visit), memory.handovers[visit], warp, strong);
-    memory.handovers.used.post(visit);
+  DEVICE void find_key_gradients(u32 visit, int warp, bool strong) const {
+    Slot& slot = visited(visit);
+    Handover& from = memory.handovers[visit];
+    const Tokens& tokens = slot.keys.tokens;
+    float w[8];
+    read_w<1>(w, call, tokens, slot.w, warp, 16 * warp);
+    Snapshot S, G;
+    UNROLL
+    for (int j = 0; j < BLOCKS; j++) {
+      S.block[j] = from.S[j][warp].transposed().load();
+      G.block[j] = from.G[j][warp].transposed().load();
+    }
+    ChunkDecays decays;
+    decays_of<1>(&decays, call, tokens, w);
+    KeyGradients<N> gradients = {call, tokens, slot.keys, slot.w, warp, 16 * warp};
+    gradients.start_state_terms(S.block, G.block, value_tiles(slot, from));
+    memory.handovers.used.post(visit);  // products that are still running read only the slot
+    KeyOperands operands = load_operands(slot.keys, warp);
+    gradients.finish_terms();
+    if (strong) {
+      fetch_again(call, tokens, slot.keys, warp);
+      return gradients.finish_strong(slot.dM);
+    }
+    Accumulator across = gradients.start_matrix_terms(operands, slot.dM);
+    RunningProducts P = products_by_channel(decays);
+    gradients.finish_terms();
+    gradients.finish_mild(operands, decays, P, across);
+  }
+
+  DEVICE void finish_chunk(typename Io::KeyResults& results, u32 visit, int warp, bool strong) const {
+    find_key_gradients(visit, warp, strong);
     results.take(visited(visit));
     if (place_in_window(visit) == 0) memory.windows.used.post(visit / WINDOW);
   }
 
   DEVICE void finish_keys(int warp) const {
     typename Io::KeyResults results(io, warp);
-    Tokens tokens;
+    u32 strong = 0;
     auto more = [&](u32 visit) { return visit < rounds * WINDOW; };
     auto mild = [&](u32 visit) {
-      tokens = tokens_of(visit / WINDOW, place_in_window(visit));
-      results.expect(tokens);
+      results.expect(first_token(visit / WINDOW) + place_in_window(visit) * CHUNK);
       memory.handovers.filled.await(visit);
-      if (Format::MAY_BE_STRONG && vote(visited(visit).keys.strong)) return false;
-      finish_chunk(results, tokens, visit, warp, false);
+      if (visit % WINDOW == 0) strong = strong_chunks(visit / WINDOW);
+      if (strong >> place_in_window(visit) & 1) return false;
+      finish_chunk(results, visit, warp, false);
       return true;
     };
-    mostly_mild(0, 1, more, mild, [&](u32 visit) { finish_chunk(results, tokens, visit, warp, true); });
+    mostly_mild(0, 1, more, mild, [&](u32 visit) { finish_chunk(results, visit, warp, true); });
     results.finish();
   }
 };

@@ -55,11 +55,8 @@ DEVICE void read_w(float* w, const Call& call, const Tokens& tokens, Tile<WIDTH>
   }
 }
 
-template <int COUNT, bool GONE = false, int WIDTH>
-DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
-                        int first_channel) {
-  float w[8 * COUNT];
-  read_w<COUNT, GONE>(w, call, tokens, tile, first_block, first_channel);
+template <int COUNT>
+DEVICE void decays_of(ChunkDecays* out, const Call& call, const Tokens& tokens, const float (&w)[8 * COUNT]) {
   LogDecays<8 * COUNT> decays = fast_log_decays(Format::decay(call), w);
   UNROLL
   for (int j = 0; j < COUNT; j++) {
@@ -71,6 +68,14 @@ DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens
       out[j].log_d.x[i] &= (tokens.live(t) ? 0xffff : 0) | (tokens.live(t + 1) ? 0xffff0000 : 0);
     }
   }
+}
+
+template <int COUNT, bool GONE = false, int WIDTH>
+DEVICE void read_decays(ChunkDecays* out, const Call& call, const Tokens& tokens, Tile<WIDTH>& tile, int first_block,
+                        int first_channel) {
+  float w[8 * COUNT];
+  read_w<COUNT, GONE>(w, call, tokens, tile, first_block, first_channel);
+  decays_of<COUNT>(out, call, tokens, w);
 }
 
 template <bool GONE = false, int WIDTH>
@@ -113,6 +118,7 @@ template <int WIDTH>
 struct KeyTiles {
   Tile<WIDTH> a, r, b, k;  // in the pairs that `start_products` takes
   ColumnFactors<WIDTH> P;
+  Tokens tokens;  // where a backward pass notes them, for its other warps
   bool strong;
 
   DEVICE bool is_strong() const { return Format::MAY_BE_STRONG && strong; }

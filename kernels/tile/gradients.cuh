@@ -19,9 +19,10 @@
 #pragma once
 #include "tile/strong.cuh"
 
-// One block of a chunk's value-side operands, each [token, value].
-struct ValueOperands {
-  Right<N> U, V, X, dY;
+// A chunk's value-side operands, each [token, value], in the pairs that `start_products` takes.
+template <int WIDTH>
+struct ValueTiles {
+  Tile<WIDTH>&U, &V, &X, &dY;
 };
 
 struct MatrixGradients {
@@ -36,25 +37,49 @@ struct MatrixGradients {
   DEVICE Square::View rk() { return squares[3].block(); }
 };
 
-// The WARPS share the four matrices, each summing its own over the value blocks.
+// The WARPS share the four matrices, each summing its own over the values. Four that work together share their right
+// operands, so each takes both U and V, and keeps one product.
 template <int WARPS>
 struct MatrixGradientSums {
+  static constexpr int COUNT = ASYNC ? 2 : 4 / WARPS;
   int warp;
-  Accumulator sums[4 / WARPS] = {};
+  Accumulator sums[COUNT] = {};
 
-  DEVICE void add(const ValueOperands& values) {
-    UNROLL
-    for (int n = 0; n < 4 / WARPS; n++) {
-      int i = n * WARPS + warp;
-      add_product(sums[n], as_left(select(i % 2, values.dY, values.X)), select(i < 2, values.U, values.V));
+  // For a batch of value blocks.
+  template <int WIDTH>
+  DEVICE void start(const ValueTiles<WIDTH>& values, int first = 0) {
+    if constexpr (ASYNC) {
+      Fragment left[BATCH];
+      UNROLL
+      for (int j = 0; j < BATCH; j++) left[j] = select(warp % 2, values.dY[first + j], values.X[first + j]).load();
+      begin_products(sums, left);
+      UNROLL
+      for (int j = 0; j < BATCH; j++)
+        start_products(sums[0], sums[1], left[j], values.U[first + j], values.V[first + j]);
+      commit_products();
+    } else {
+      UNROLL
+      for (int j = first; j < first + BATCH; j++) add(values.U[j], values.V[j], values.X[j], values.dY[j]);
     }
   }
+
+  template <class Block>
+  DEVICE void add(Block U, Block V, Block X, Block dY) {
+    UNROLL
+    for (int n = 0; n < COUNT; n++) {
+      int i = n * WARPS + warp;
+      add_product(sums[n], select(i % 2, dY, X), select(i < 2, U, V));
+    }
+  }
+
+  DEVICE void finish() { await_products(sums); }
 
   DEVICE void store(MatrixGradients& dM) const {
     UNROLL
     for (int n = 0; n < 4 / WARPS; n++) {
       int i = n * WARPS + warp;
-      dM.squares[i].block().store(lower(pack(sums[n]), i % 2 == 0));
+      Fragment own = ASYNC ? select(warp < 2, pack(sums[0]), pack(sums[COUNT - 1])) : pack(sums[n]);
+      dM.squares[i].block().store(lower(own, i % 2 == 0));
     }
     publish();
   }
@@ -91,30 +116,29 @@ struct KeyGradients {
   int block, first_channel;  // in the tiles, and in the head
   Accumulator dR = {}, dK = {}, dA = {}, dB = {}, GS = {};
 
-  // The terms in S and G for a batch of value blocks, and their part of dM. S and G come as [key, value].
-  template <class Sums, class F>
-  DEVICE void start_state_terms(const Fragment (&S)[BATCH], const Fragment (&G)[BATCH], Sums& dM, F values_in_block) {
-    UNROLL
-    for (int j = 0; j < BATCH; j++) {
-      add_product(GS, G[j], S[j]);
-      if (ASYNC) dM.add(values_in_block(j));
-    }
+  // The terms in S and G for a batch of value blocks. S and G come as [key, value].
+  template <int VALUES>
+  DEVICE void start_state_terms(const Fragment (&S)[BATCH], const Fragment (&G)[BATCH],
+                                const ValueTiles<VALUES>& values, int first = 0) {
     begin_products(dR, dK, dA, dB, S, G);
     UNROLL
     for (int j = 0; j < BATCH; j++) {
-      ValueOperands values = values_in_block(j);
-      start_products(dA, dR, S[j], values.X, values.dY);
-      start_products(dB, dK, G[j], values.U, values.V);
-      if (!ASYNC) dM.add(values);
+      start_products(dA, dR, S[j], values.X[first + j], values.dY[first + j]);
+      start_products(dB, dK, G[j], values.U[first + j], values.V[first + j]);
     }
     commit_products();
+    // Summed in bf16, four terms at a time: on the tensor cores they would wait behind the products above.
+    Fragment terms = {};
+    UNROLL
+    for (int i = 0; i < 4 * BATCH; i++) terms.x[i % 4] = fma_bf16(G[i / 4].x[i % 4], S[i / 4].x[i % 4], terms.x[i % 4]);
+    GS = first ? GS + unpack(terms) : unpack(terms);
   }
 
   DEVICE void finish_terms() { await_products(dR, dK, dA, dB); }
 
   // For a mild chunk. Returns the part of d ln d that is the same for all tokens, which is without these terms.
   DEVICE Accumulator start_matrix_terms(const KeyOperands& operands, MatrixGradients& dM) {
-    Accumulator across = diagonal(GS) + dR * unpack(operands.R) + dA * unpack(operands.A);
+    Accumulator across = GS + dR * unpack(operands.R) + dA * unpack(operands.A);
     begin_products(dR, dK, dA, dB, across, operands.R, operands.K, operands.A, operands.B);
     start_products(dA, dR, operands.B, dM.ab(), dM.rb());
     start_products(dB, dK, operands.A, dM.ab().transposed(), dM.ak().transposed());
@@ -140,7 +164,7 @@ struct KeyGradients {
     x.d = entrywise([&](int e) { return fabsf(x.d.x[e]) < LEAST ? LEAST : x.d.x[e]; });
     Fragment slope = pack(entrywise([&](int e) { return x.slope.x[e] * fast_reciprocal(x.d.x[e]); }));
     Runs runs = whole_chunk(x.d);
-    Accumulator dr = {}, dk = {}, da = {}, db = {}, dlog = row_sums(diagonal(GS)) * runs.total(x.d);
+    Accumulator dr = {}, dk = {}, da = {}, db = {}, dlog = row_sums(GS) * runs.total(x.d);
     // Each takes the gradient of an operand, and adds the shares of its input and of ln d.
     auto add_R = [&](const Accumulator& dR) {
       Accumulator share = dR * runs.before * x.d, term = share * x.input(keys.r);

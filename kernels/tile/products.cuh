@@ -16,15 +16,6 @@ constexpr int BATCH = N < 64 ? N / 16 : 4;  // blocks of a row of a state whose 
 
 constexpr bool ASYNC = true;
 
-// A right operand that is used more than once.
-template <int WIDTH>
-using Right = Block<WIDTH>;
-
-template <int WIDTH>
-DEVICE Fragment as_left(Block<WIDTH> view) {
-  return view.load();
-}
-
 DEVICE void pin(Accumulator& m) {
   UNROLL
   for (float& x : m.x) pin(x);
@@ -102,11 +93,6 @@ DEVICE void claim_registers() {
 #else
 
 constexpr bool ASYNC = false;
-
-template <int WIDTH>
-using Right = Fragment;
-
-DEVICE Fragment as_left(const Fragment& m) { return m; }
 
 DEVICE void publish() {}
 

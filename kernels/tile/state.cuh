@@ -49,15 +49,6 @@ struct StateRows {
         top, [&](float* x, int row, int column) { vector_at<2>(state + state_offset(row, column)) = {{x[0], x[1]}}; });
   }
 
-  // The same where this warp holds columns of the state as its rows.
-  DEVICE void load_transposed(const float* state, int top) {
-    fill([&](int row, int column) { return state ? state[state_offset(column, top + row)] : 0; });
-  }
-
-  DEVICE void store_transposed(float* state, int top) {
-    if (state) each_run<1>(top, [&](float* x, int row, int column) { state[state_offset(column, row)] = *x; });
-  }
-
   // For an index that is not known when compiling.
   DEVICE Accumulator select(int index) const {
     Accumulator chosen = block[0];

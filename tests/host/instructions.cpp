@@ -273,6 +273,13 @@ u32 pack_f16_toward_zero(float first, float second) {
 
 u32 pack_bf16(float first, float second) { return float_to_bf16(first) | float_to_bf16(second) << 16; }
 
+u32 fma_bf16(u32 x, u32 y, u32 z) {
+  auto of_half = [&](int h) {
+    return fmaf(bf16_to_float(half(x, h)), bf16_to_float(half(y, h)), bf16_to_float(half(z, h)));
+  };
+  return pack_bf16(of_half(0), of_half(1));
+}
+
 u32 pack_f16(float first, float second) { return float_to_f16(first) | float_to_f16(second) << 16; }
 
 u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared; }

@@ -105,6 +105,7 @@ u32 pack_f16_toward_zero(float first, float second);
 #if CAPABILITY >= 80
 
 u32 pack_bf16(float first, float second);
+u32 fma_bf16(u32 x, u32 y, u32 z);
 u32 pack_f16(float first, float second);
 
 u32 shared_address(const void* pointer);

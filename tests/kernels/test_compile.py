@@ -15,10 +15,10 @@ from wkv7cupy._precompile import programs
 # The most shared memory that a block can have, and that of a whole multiprocessor, in KiB.
 SHARED_LIMITS = {37: 48, 50: 48, 60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 SHARED_TOTALS = {37: 112, 50: 64, 60: 64, 61: 96, 70: 96, 75: 64, 80: 164, 86: 100, 89: 100, 90: 228, 120: 100}
-# The bytes that a thread may store for want of registers. At head size 256, tile_keys carries more than they hold, and
-# the sweep has too few beside its state to load from a pool, and fewer still to save within a chunk.
+# The bytes that a thread may store for want of registers. At head size 256, the sweep has too few beside its state to
+# load from a pool, and fewer still to save within a chunk.
 SPILL_BUDGET = 96
-SPILL_BUDGETS = {("tile_keys", 256): 850, ("tile_sweep SERVING", 256): 200, ("tile_sweep SERVING SAVING", 256): 1300}
+SPILL_BUDGETS = {("tile_sweep SERVING", 256): 200, ("tile_sweep SERVING SAVING", 256): 1300}
 
 
 @pytest.mark.parametrize("capability", SHARED_LIMITS)

@@ -66,7 +66,7 @@ def _padded(build: Build, size: int) -> int:
 
 
 def _key_tiles_bytes(build: Build, width: int) -> int:
-    return _padded(build, 4 * tile_bytes(width) + 4 * width + 1)
+    return _padded(build, 4 * tile_bytes(width) + 4 * width + 25)
 
 
 def _program(build: Build, name: str, *launch: int, **constants: int) -> Program:
@@ -94,7 +94,7 @@ def sweep(
     slot, alignment = _padded(build, slot + io.slot_bytes), _alignment(build)
     two_fit = rows <= 64 and ring_bytes(slot, 4, alignment) + io.block_bytes <= shared_room(capability, 2)
     resident = 2 if two_fit and not alone else 1
-    room = fitting(slot, shared_room(capability, resident) - io.block_bytes, 16 if alone else 8, alignment)
+    room = fitting(slot, shared_room(capability, resident) - io.block_bytes, 16 if alone or summary else 8, alignment)
     # Registers allow a multiprocessor 16 warps, or 12 where each carries 256 keys.
     producers = min(room, 8, (12 if size == 256 else 16) // resident - rows // 16)
     slots = producers * min(room // producers, 2)
@@ -115,8 +115,8 @@ def backward(build: Build, io: Io = _PLAIN) -> Program:
     ring, fit = (partial(function, alignment=_alignment(build)) for function in (ring_bytes, fitting))
     in_slot, handed_over = (6, 0) if _is_grouped(build) else (4, 2)  # tiles, of which u and x may be either
     window = 4 * (_key_tiles_bytes(build, size) + in_slot * tile_bytes(size) + _MATRICES_BYTES + io.slot_bytes)
-    handover = (2 * size // 16 + handed_over) * tile_bytes(size) + _MATRICES_BYTES
-    resident = 2 if size < 64 and ring(window, 1) + ring(handover, 1) <= shared_room(capability, 2) else 1
+    handover = (2 * size // 16 + handed_over) * tile_bytes(size)
+    resident = 2 if size < 64 and ring(window, 1) + ring(handover, 2) <= shared_room(capability, 2) else 1
     room = shared_room(capability, resident) - io.block_bytes
     handovers = fit(handover, room - ring(window, 1), 2)
     windows = fit(window, room - ring(handover, handovers), 2)
@@ -128,8 +128,11 @@ def backward(build: Build, io: Io = _PLAIN) -> Program:
 def _keys(build: Build) -> Program:
     stage = _key_tiles_bytes(build, 64) + tile_bytes(64) + 4 * tile_bytes(build.size)
     shared = 2 * stage + _MATRICES_BYTES
-    resident = 2 if shared <= shared_room(build.capability, 2) else 1
-    return _program(build, "tile_keys", 128, shared, build.size // 64, resident)
+    resident = 2 if build.size == 128 and shared <= shared_room(build.capability, 2) else 1  # as registers allow
+    states = 3 * 4 * tile_bytes(build.size)  # those that are kept within a window
+    fit = shared + states <= shared_room(build.capability, resident)
+    launch = build.size, shared + fit * states, build.size // 64, resident
+    return _program(build, "tile_keys", *launch, KEPT_IN_SHARED=fit)
 
 
 TILE = Tile()
