@@ -92,7 +92,7 @@ def parse() -> argparse.Namespace:
         action="append",
         type=shape,
         metavar="B,T,H,N",
-        help="for bfloat16, float32 and time_mix; may be repeated",
+        help="for bfloat16, float32, sustained and time_mix; may be repeated",
     )
     parser.add_argument("--json", type=Path, help="save the results here")
     parser.add_argument("--plot", type=Path, help="draw the bfloat16 section here")

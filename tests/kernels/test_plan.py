@@ -67,6 +67,14 @@ def test_sequences_are_split_only_when_the_gpu_would_idle():
     )
 
 
+@pytest.mark.parametrize(("heads", "size"), [(16, 256), (20, 256), (40, 128)])
+def test_a_backward_pass_of_two_kernels_is_split_for_the_one_with_fewer_blocks(heads, size):
+    launches = plan("backward", problem(1, 32768, heads, size), HOPPER).launches
+    sweep = launches[-2]
+    assert [launch.program.name for launch in launches[-3:]] == ["schedule_chain", "tile_sweep", "tile_keys"]
+    assert sweep.blocks <= HOPPER.multiprocessors < sweep.blocks + heads * sweep.program.slices
+
+
 def test_a_relay_is_run_only_where_the_last_wave_would_be_nearly_empty():
     assert names("backward", problem(7, 3500, 40, 64)) == ["schedule_relay", "tile_backward"]
     assert "schedule_relay" not in names("backward", problem(8, 4096, 66, 64))

@@ -119,7 +119,8 @@ class Planner:
     def sweep(self, passes: Sequence[Program], adjoint: bool = False) -> None:
         """Take each of `passes` over all tokens: in segments, or as a relay, where that is faster."""
         problem, heads = self.problem, self.problem.sequences * self.problem.heads
-        self.divide(passes[-1])
+        # The pass with the fewest blocks leaves the most idle. Among equals, the last takes longest.
+        self.divide(min(reversed(passes), key=lambda program: program.slices))
         if segments := self.split.split_jobs:
             self.launch_jobs(self.family.summary(self.build, adjoint), segments)
             self.launch_jobs(_chain(problem.size, adjoint), segments)
