@@ -66,7 +66,7 @@ def _padded(build: Build, size: int) -> int:
 
 
 def _key_tiles_bytes(build: Build, width: int) -> int:
-    return _padded(build, 4 * tile_bytes(width) + 4 * width + 25)
+    return _padded(build, 4 * tile_bytes(width) + 4 * width + 25)  # P, a `Tokens` of 24 bytes, and a flag
 
 
 def _program(build: Build, name: str, *launch: int, **constants: int) -> Program:
