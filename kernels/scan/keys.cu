@@ -13,115 +13,12 @@
 //   back      dS ← dS P + Σ_t x_t (a_t P_(t-1)) + dy_t (r_t P_t)
 //
 // Nothing is ever divided by a decay.
-#include "scan/key_column.cuh"
-#include "scan/staging.cuh"
-#include "common/visits.cuh"
+//
+// Where shared memory has room, the kernel also SWEEPS, and is then the whole backward pass. A third warpgroup carries
+// dS back by rows, as scan/sweep.cu would. It writes dv, and leaves x and dS in each stage for the consumers.
+#include "scan/key_stages.cuh"
 
-constexpr int WINDOW = CHECKPOINT_TOKENS / CHUNK;
-static_assert(TEAM == CHUNK && TEAMS == 2 * CHUNK, "a member for each token, and a team for each u and v");
-static_assert(OWNED <= WARPGROUP / 2, "two producers for each channel");
-
-using ValueRows = float[CHUNK][PADDED];
-using KeyRows = float[CHUNK][OWNED];
-using Projections = float[CHUNK][OWNED + 4 * LINES];  // padded so that a warp's stores cover all banks
-
-struct Stage {
-  alignas(16) ValueRows u, v, x, dy;
-  KeyRows r, d, slope, k, a, b;
-  KeyRows decayed[2];          // the factors of u and v, or of x and dy
-  Projections dr, da, db, dk;  // as KeyColumn starts them
-  float P[OWNED], overlap[OWNED];
-  TokenProducts products[CHUNK][CHUNK + 1];
-};
-
-using Shared = Stages<Stage>;
-
-struct Inputs {
-  Incoming<float, PADDED> u, x;
-  Incoming<Element, PADDED> v, dy;
-  Incoming<Element, OWNED> r, k, a, b;
-  IncomingDecay<OWNED> w;
-
-  DEVICE void fetch(const Call& call, const Tokens& tokens, int first_key, bool replays) {
-    if (is_whole(tokens)) {
-      load<true>(call, tokens, first_key, replays);
-    } else {
-      load<false>(call, tokens, first_key, replays);
-    }
-  }
-
-  template <bool WHOLE>
-  DEVICE void load(const Call& call, const Tokens& tokens, int first_key, bool replays) {
-    u.fetch<WHOLE>(static_cast<const float*>(call.u), tokens);
-    v.fetch<WHOLE>(call.v, tokens);
-    k.fetch<WHOLE>(call.k, tokens, first_key);
-    b.fetch<WHOLE>(call.b, tokens, first_key);
-    w.fetch<WHOLE>(call, tokens, first_key);
-    if (replays) return;
-    x.fetch<WHOLE>(static_cast<const float*>(call.x), tokens);
-    dy.fetch<WHOLE>(call.dy, tokens);
-    r.fetch<WHOLE>(call.r, tokens, first_key);
-    a.fetch<WHOLE>(call.a, tokens, first_key);
-  }
-
-  DEVICE static void announce_replay(const Call& call, const Tokens& tokens, int first_key) {
-    announce<PADDED>(static_cast<const float*>(call.u), tokens);
-    announce<PADDED>(call.v, tokens);
-    announce<OWNED>(call.k, tokens, first_key);
-    announce<OWNED>(call.b, tokens, first_key);
-    if (is_wide(call)) {
-      announce<OWNED>(wide(call.w), tokens, first_key);
-    } else {
-      announce<OWNED>(call.w, tokens, first_key);
-    }
-  }
-
-  DEVICE void deposit(const Call& call, Stage& chunk, bool replays) const {
-    u.deposit(chunk.u);
-    v.deposit(chunk.v);
-    k.deposit(chunk.k);
-    b.deposit(chunk.b);
-    w.deposit(call, chunk.d, chunk.slope);
-    if (replays) return;
-    x.deposit(chunk.x);
-    dy.deposit(chunk.dy);
-    r.deposit(chunk.r);
-    a.deposit(chunk.a);
-  }
-};
-
-// Each channel has a producer in each half of the warpgroup.
-DEVICE int own_column() { return index_in_warpgroup() % (WARPGROUP / 2); }
-
-DEVICE bool in_first_half() { return index_in_warpgroup() < WARPGROUP / 2; }
-
-DEVICE void apply_decays(Stage& chunk, bool replays) {
-  int column = own_column();
-  if (column >= OWNED) return;
-  KeyRows& from = replays ? (in_first_half() ? chunk.b : chunk.k) : in_first_half() ? chunk.a : chunk.r;
-  float d[CHUNK], factor[CHUNK], P = 1;
-  UNROLL
-  for (int t = 0; t < CHUNK; t++) {
-    d[t] = chunk.d[t][column];
-    factor[t] = from[t][column];
-  }
-  if (replays) {
-    UNROLL
-    for (int t = CHUNK - 1; t >= 0; t--) {
-      factor[t] *= P;
-      P *= d[t];
-    }
-  } else {
-    UNROLL
-    for (int t = 0; t < CHUNK; t++) {
-      factor[t] *= in_first_half() ? P : P * d[t];
-      P *= d[t];
-    }
-  }
-  UNROLL
-  for (int t = 0; t < CHUNK; t++) chunk.decayed[!in_first_half()][t][column] = factor[t];
-  if (in_first_half()) chunk.P[column] = P;
-}
+static_assert(THREADS == (2 + SWEEPS) * WARPGROUP, "producers, consumers, and those who sweep");
 
 // Through a chunk, forward or back. Each token is loaded while the one before it is added.
 DEVICE void carry(StateLines& lines, const ValueRows& first, const ValueRows& second, Stage& chunk) {
@@ -157,7 +54,7 @@ DEVICE float sum_for_own_token(float (&parts)[CHUNK]) {
   return parts[0];
 }
 
-// Writes the products of the lines's lines with each token's vector, and returns that of `extra` with the member's own.
+// Writes the products of the team's lines with each token's vector, and returns that of `extra` with the member's own.
 DEVICE float project(const StateLines& lines, const Share& extra, const ValueRows& vectors, Projections& projections) {
   float parts[LINES + 1][CHUNK];
   UNROLL
@@ -196,91 +93,59 @@ DEVICE void project_chunk(const StateLines& S, const StateLines& dS, Stage& chun
   if (member_index() == 0) own_lines(chunk.overlap) = overlap;
 }
 
-template <class T>
-DEVICE void write(T* channel, const Tokens& tokens, const float (&gradient)[CHUNK]) {
-  T* at = channel + tokens.origin;
-  if (is_whole(tokens)) {
-    UNROLL
-    for (int t = 0; t < CHUNK; t++) at[i64(t) * tokens.stride] = from_float<T>(gradient[t]);
-    return;
-  }
+#if SWEEPS
+static_assert(SLICES == 1 && 2 * LINES == TEAM, "a member for each line of two tokens");
+
+// Member m gets the team's sum of part m, added in the order of team_sum.
+DEVICE float sum_of_own_part(float (&parts)[TEAM]) {
   UNROLL
-  for (int t = 0; t < CHUNK; t++) {
-    if (t < tokens.count) at[i64(t) * tokens.stride] = from_float<T>(tokens.live(t) ? gradient[t] : 0);
+  for (int bit = 1; bit < TEAM; bit *= 2) {
+    UNROLL
+    for (int i = 0; i < TEAM; i += 2 * bit) {
+      bool upper = member_index() & bit;
+      parts[i] = (upper ? parts[i + bit] : parts[i]) + from_teammate(upper ? parts[i] : parts[i + bit], bit);
+    }
   }
+  return parts[0];
 }
 
-// The first half of the warpgroup finishes dr, da and dw, and the second db and dk.
-DEVICE void finish(const Call& call, const Tokens& tokens, Stage& chunk, int first_key) {
-  int column = own_column(), channel = first_key + column;
-  if (column >= OWNED || channel >= N) return;
-  KeyColumn<CHUNK> key;
-  auto load = [&] {
-    UNROLL
-    for (int t = 0; t < CHUNK; t++) {
-      key.d[t] = chunk.d[t][column];
-      key.r[t] = chunk.r[t][column];
-      key.k[t] = chunk.k[t][column];
-      key.a[t] = chunk.a[t][column];
-      key.b[t] = chunk.b[t][column];
-      key.dr[t] = chunk.dr[t][column];
-      key.da[t] = chunk.da[t][column];
-      key.db[t] = chunk.db[t][column];
-      key.dk[t] = chunk.dk[t][column];
-    }
-  };
-  auto products = [&](int t, int s) { return chunk.products[t][s]; };
-
-  if (in_first_half()) {
-    load();
-    key.step_state(chunk.overlap[column], products);
-    UNROLL
-    for (int t = 0; t < CHUNK; t++) key.dd[t] *= chunk.slope[t][column];
-    write(call.dr + channel, tokens, key.dr);
-    write(call.da + channel, tokens, key.da);
-    if (is_wide(call)) {
-      write(wide(call.dw) + channel, tokens, key.dd);
-    } else {
-      write(call.dw + channel, tokens, key.dd);
-    }
-  } else {
-    load();
-    key.step_gradient(products);
-    write(call.db + channel, tokens, key.db);
-    write(call.dk + channel, tokens, key.dk);
-  }
-}
-
-// `visit` is the next to be staged, and `used` the next whose stage comes back.
-DEVICE void produce(const Call& call, const Piece& piece, Shared& ring) {
-  int first_key = piece.slice * OWNED;
-  Visit<WINDOW> visit(ceil_div(piece.length, CHUNK)), used = visit;
-  Inputs inputs;
-  inputs.fetch(call, piece.chunk<CHUNK>(call, visit.chunk), first_key, visit.replays);
+DEVICE void sweep_chunk(const Call& call, const Tokens& tokens, StateLines& dS, Stage& chunk, int top) {
+  dS.each([&](float& x, int l, int i) {
+    if (i % 4 == 0) vector_at<4>(chunk.dS[top + l] + place_of(i)) = {{x, (&x)[1], (&x)[2], (&x)[3]}};
+  });
   ROLLED
-  for (u32 turn = 0; !used.done(); turn++) {
-    Stage& chunk = ring[turn];
-    if (turn >= STAGES) {
-      ring.used.await(turn - STAGES);
-      if (!used.replays) {
-        finish(call, piece.chunk<CHUNK>(call, used.chunk), chunk, first_key);
-        sync_group<GROUP_WARPS>();
-      }
-      used = used.next();
+  for (int first = CHUNK - 2; first >= 0; first -= 2) {
+    auto step = [&](int t) { return adjoint_token(dS, token_shares(chunk, t), own_lines(chunk.dy[t])); };
+    Results later = step(first + 1), earlier = step(first);
+    float parts[TEAM];
+    UNROLL
+    for (int i = 0; i < TEAM; i++) parts[i] = (i < LINES ? earlier : later).output.x[i % LINES];
+    float dv = sum_of_own_part(parts);
+    int t = first + member_index() / LINES, value = top + member_index() % LINES;
+    if (t < tokens.count && real_channel<OWNED>(value)) {
+      call.dv[tokens.at(t, value)] = from_float<Element>(tokens.live(t) ? dv : 0);
     }
-    if (visit.done()) continue;
-    bool replays = visit.replays;
-    inputs.deposit(call, chunk, replays);
-    visit = visit.next();
-    Tokens tokens = piece.chunk<CHUNK>(call, visit.chunk);
-    inputs.fetch(call, tokens, first_key, visit.replays);
-    sync_group<GROUP_WARPS>();
-    apply_decays(chunk, replays);
-    ring.filled.post(turn);
-    // A replay is over sooner than memory answers.
-    if (!visit.replays) inputs.announce_replay(call, piece.chunk<CHUNK>(call, visit.chunk - WINDOW), first_key);
+    if (member_index() > 0) continue;
+    own_lines(chunk.x[first]) = earlier.solved;
+    own_lines(chunk.x[first + 1]) = later.solved;
   }
 }
+
+DEVICE void carry_rows(const Call& call, const Piece& piece, Shared& ring) {
+  int top = team_index() * LINES;
+  StateLines dS;
+  dS.load_rows(piece.start(call, true, GROUP_WARPS), top);
+  Visit<WINDOW> visit(ceil_div(piece.length, CHUNK));
+  ROLLED
+  for (u32 turn = 0; !visit.done(); visit = visit.next(), turn++) {
+    ring.filled.await(turn);
+    if (!visit.replays) sweep_chunk(call, piece.chunk<CHUNK>(call, visit.chunk), dS, ring[turn], top);
+    ring.swept.post(turn);
+  }
+  dS.store_rows(piece.end(call, true), top);
+  piece.release_next_leg(call);
+}
+#endif
 
 DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& ring) {
   int first_line = piece.slice * OWNED + team_index() * LINES;
@@ -294,12 +159,17 @@ DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& ring) {
   };
   Visit<WINDOW> visit(ceil_div(piece.length, CHUNK));
   recall(visit);
-  dS.load_columns(piece.start(call, true, SLICES * GROUP_WARPS), first_line);
+  if (!SWEEPS) dS.load_columns(piece.start(call, true, SLICES * GROUP_WARPS), first_line);
 
   ROLLED
   for (u32 turn = 0; !visit.done(); visit = visit.next(), turn++) {
     Stage& chunk = ring[turn];
+#if SWEEPS
+    ring.swept.await(turn);
+    if (!visit.replays) dS.load_across([&](int i) { return own_lines(chunk.dS[place_of(i)]); });
+#else
     ring.filled.await(turn);
+#endif
     if (visit.replays) {
       S.store_across([&](int i, Lines across) { kept[visit.place()][i] = across; });
       carry(S, chunk.u, chunk.v, chunk);
@@ -311,19 +181,29 @@ DEVICE void carry_columns(const Call& call, const Piece& piece, Shared& ring) {
       } else {
         recall(visit.next());
       }
-      carry(dS, chunk.x, chunk.dy, chunk);
+      if (!SWEEPS) carry(dS, chunk.x, chunk.dy, chunk);
     }
     ring.used.post(turn);
   }
+  if (SWEEPS) return;
   dS.store_columns(piece.relayed(call), first_line);
   piece.release_next_leg(call);
 }
 
 KERNEL(THREADS, RESIDENT_BLOCKS) scan_keys(const Call call) {
   Piece piece = locate(call, claim_work(call), SLICES, true);
-  if (!piece.runs(call)) return piece.blank_key_gradients(call);
+  if (!piece.runs(call)) {
+    if (SWEEPS) piece.blank(call, call.dv);
+    return piece.blank_key_gradients(call);
+  }
   Shared& ring = shared<Shared>();
+#if SWEEPS
+  ring.swept.open();
+#endif
   ring.open();
+#if SWEEPS
+  if (warp_index() >= 2 * GROUP_WARPS) return carry_rows(call, piece, ring);
+#endif
   if (is_producer()) {
     produce(call, piece, ring);
   } else {

@@ -4,7 +4,6 @@
 #include "scan/lines.cuh"
 
 constexpr int CHUNK = 8;  // tokens
-static_assert(THREADS == 2 * WARPGROUP, "producers and consumers");
 
 template <class Stage>
 using Stages = Ring<Stage, STAGES, GROUP_WARPS, GROUP_WARPS>;
@@ -13,6 +12,12 @@ DEVICE bool is_producer() { return warp_index() < GROUP_WARPS; }
 
 // Whether every token is live. Moves then need no predicates, which halves their cost.
 DEVICE bool is_whole(const Tokens& tokens) { return tokens.unmasked == (1 << CHUNK) - 1; }
+
+template <class Stage>
+DEVICE TokenShares token_shares(const Stage& chunk, int t) {
+  return {own_share(chunk.r[t]), own_share(chunk.d[t]), own_share(chunk.k[t]), own_share(chunk.a[t]),
+          own_share(chunk.b[t])};
+}
 
 // The warpgroup shares out WIDTH channels of a chunk. Calls f(which of this thread's runs, token, column).
 template <int WIDTH, class F>

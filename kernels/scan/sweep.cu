@@ -10,6 +10,8 @@
 #include "common/pool.cuh"
 #include "scan/staging.cuh"
 
+static_assert(THREADS == 2 * WARPGROUP, "producers and consumers");
+
 struct Stage {
   alignas(16) float r[CHUNK][PADDED], d[CHUNK][PADDED], k[CHUNK][PADDED], a[CHUNK][PADDED], b[CHUNK][PADDED];
   float input[CHUNK][OWNED];   // v or dy
@@ -54,8 +56,7 @@ struct Inputs {
 };
 
 DEVICE Results step(StateLines& S, Stage& chunk, int t) {
-  TokenShares token = {own_share(chunk.r[t]), own_share(chunk.d[t]), own_share(chunk.k[t]), own_share(chunk.a[t]),
-                       own_share(chunk.b[t])};
+  TokenShares token = token_shares(chunk, t);
   Lines input = own_lines(chunk.input[t]);
   return ADJOINT ? adjoint_token(S, token, input) : forward_token(S, token, input, solve(S, token.a));
 }

@@ -51,6 +51,7 @@ class Variant(NamedTuple):
 
 
 SCAN = Variant("scan", 64, "float32", 37)
+ROOMY_SCAN = Variant("scan", 64, "bfloat16", 90)  # its backward pass is one kernel
 TILE = Variant("tile", 64, "bfloat16", 90)
 WIDE_TILE = Variant("tile", 128, "bfloat16", 90)  # its backward pass is a different pair of kernels
 SMALL_SCAN = Variant("scan", 3, "bfloat16", 37)
@@ -61,7 +62,8 @@ SCANS = [
     SMALL_SCAN,
     Variant("scan", 48, "float16", 37),
     SCAN,
-    Variant("scan", 64, "bfloat16", 90),
+    Variant("scan", 35, "float32", 90),
+    ROOMY_SCAN,
     Variant("scan", 100, "bfloat16", 37),
     Variant("scan", 256, "float32", 37),
 ]
@@ -74,7 +76,7 @@ TILES = [
     Variant("tile", 128, "float16", 80),
     Variant("tile", 256, "bfloat16", 90),
 ]
-FAMILIES = [SCAN, TILE, WIDE_TILE]
+FAMILIES = [SCAN, ROOMY_SCAN, TILE, WIDE_TILE]
 
 
 def over(variants):

@@ -8,6 +8,7 @@ from ..._cuda.program import Program
 from .family import Build, Family, fitting, ring_bytes
 
 _CHUNK = 8
+_MOST_STAGES = 4
 WARPGROUP = 128
 
 
@@ -20,7 +21,13 @@ class Scan(Family):
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
         padded, lines, owned = layout(build.size)
         floats = _CHUNK * (4 * padded + 12 * owned + 16 * lines + 4 * (_CHUNK + 1)) + 2 * owned
-        return _sweep(build, adjoint=True), _staged("scan_keys", build, floats, 1 if alone or padded > 64 else 2)
+        # One kernel is faster than two where a block has a whole head to fill its multiprocessor, and every stage fits.
+        shared = ring_bytes(4 * (floats + padded * (padded + 4)) + 8, _MOST_STAGES, 16)  # with dS and a third barrier
+        if padded == 64 and shared <= shared_room(build.capability, 1):
+            constants = _constants(build.size, _MOST_STAGES)
+            return (build.program("scan_keys", 3 * WARPGROUP, shared, **constants, SWEEPS=True),)
+        keys = _staged("scan_keys", build, floats, 1 if alone or padded > 64 else 2, SWEEPS=False)
+        return _sweep(build, adjoint=True), keys
 
     def summary(self, build: Build, adjoint: bool) -> Program:
         sweep = _sweep(build, adjoint=adjoint)
@@ -40,14 +47,19 @@ def layout(size: int) -> tuple[int, int, int]:
     return padded, lines, 16 * lines
 
 
+def _constants(size: int, stages: int) -> dict[str, int]:
+    padded, lines, _ = layout(size)
+    return {"PADDED": padded, "LINES": lines, "MEMBER_STRIDE": 4, "STAGES": stages}
+
+
 def _staged(name: str, build: Build, stage_floats: int, resident: int, **constants: int) -> Program:
-    padded, lines, owned = layout(build.size)
+    _, _, owned = layout(build.size)
     stage = 4 * stage_floats
     if ring_bytes(stage, 1, 16) > shared_room(build.capability, resident):
         resident = 1
-    stages = fitting(stage, shared_room(build.capability, resident), 4 // resident, 16)
+    stages = fitting(stage, shared_room(build.capability, resident), _MOST_STAGES // resident, 16)
     launch = 2 * WARPGROUP, ring_bytes(stage, stages, 16), ceil_div(build.size, owned), resident
-    return build.program(name, *launch, PADDED=padded, LINES=lines, MEMBER_STRIDE=4, STAGES=stages, **constants)
+    return build.program(name, *launch, **_constants(build.size, stages), **constants)
 
 
 def _sweep(build: Build, *, adjoint: bool = False, history: bool = False, serving: bool = False) -> Program:
