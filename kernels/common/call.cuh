@@ -27,7 +27,7 @@ struct Call : Batch {
   // What one launch leaves for another, in its own family's types.
   void* checkpoints;  // [B T / CHECKPOINT_TOKENS, H, N, N]
   void *u, *x;        // [B, T, H, N]: S a, and its gradient
-  float* segments;    // [split_jobs, H, 2N, N]: each segment's summary, then its starting state
+  float* segments;    // [split_jobs, stretches, H, 2N, N]: each stretch's summary, then its starting state
   Job* schedule;      // [jobs]
   float* relayed;     // [sequences, H, N, N]: in a relay, the state that one leg leaves for the next
   int* arrivals;      // [sequences, H]: how many warps have finished their legs
@@ -39,6 +39,7 @@ struct Call : Batch {
   int wide_w, every;
   int longest_unsplit, segment_length;  // a longer sequence runs as segments, or as legs, of this length
   int jobs, split_jobs;
+  int stretches;        // a segment is summarised in so many, side by side
   int longest_stepped;  // the step kernel takes the sequences of up to so many tokens
   PoolType pool_type;
   int transposed;  // whether the pool has keys as rows

@@ -55,19 +55,22 @@ struct LogDecays {
 // For decays well above zero. Taking several at once spreads the cost of choosing the form.
 template <int COUNT>
 DEVICE LogDecays<COUNT> fast_log_decays(DecayForm form, const float (&w)[COUNT]) {
-  constexpr float LOG_E = LOG2_E / LOG_UNIT;
+  constexpr float LOG_E = LOG2_E / LOG_UNIT, LOG2_OF_LOG_E = -0.793161722f;
+  static_assert(LOG_UNIT == 2.5f, "which that logarithm is for");
   LogDecays<COUNT> out;
   if (form == DecayForm::loglog) {
     UNROLL
     for (int i = 0; i < COUNT; i++) {
-      out.slope[i] = -fast_exp(w[i]);
-      out.log_d[i] = out.slope[i] * LOG_E;
+      out.log_d[i] = -fast_exp2(fmaf(w[i], LOG2_E, LOG2_OF_LOG_E));
+      out.slope[i] = out.log_d[i] * (1 / LOG_E);
     }
   } else if (form == DecayForm::logit) {
     UNROLL
     for (int i = 0; i < COUNT; i++) {
-      float odds = fast_exp(-w[i]), sigmoid = fast_reciprocal(1 + odds);
-      out.log_d[i] = -LOGIT_SCALE * LOG_E * sigmoid;
+      constexpr float TO_SIGMOID = -1 / (LOGIT_SCALE * LOG_E);
+      float odds = fast_exp(-w[i]);
+      out.log_d[i] = fast_reciprocal(fmaf(odds, TO_SIGMOID, TO_SIGMOID));
+      float sigmoid = out.log_d[i] * TO_SIGMOID;
       out.slope[i] = -LOGIT_SCALE * sigmoid * fminf(odds * sigmoid, 1);  // fminf drops the NaN of infinite odds
     }
   } else if (form == DecayForm::log) {

@@ -99,8 +99,19 @@ struct Piece {
     return call.summary + (i64(sequence) * call.heads + head) * 2 * N * N;
   }
 
-  DEVICE float* segment(const Call& call, int ahead = 0) const {
-    return call.segments + (i64(job + ahead) * call.heads + head) * 2 * N * N;
+  // Of the stretch so many after this segment's first, which may lie in a later segment.
+  DEVICE float* stretch_summary(const Call& call, int ahead) const {
+    return call.segments + ((i64(job) * call.stretches + ahead) * call.heads + head) * 2 * N * N;
+  }
+
+  // For a segment that was located with `slices` blocks for each of its stretches. Returns which this block has.
+  DEVICE int narrow_to_stretch(const Call& call, u32 slices) {
+    int stretch = slice / slices, each = u32(length) / call.stretches, skipped = stretch * each;
+    slice %= slices;
+    length = stretch < call.stretches - 1 ? each : length - skipped;
+    first_token = token(call, skipped);
+    position += skipped;
+    return stretch;
   }
 
   DEVICE float* relayed(const Call& call) const { return own_state(call, call.relayed); }
@@ -110,7 +121,9 @@ struct Piece {
   // Where this piece starts. In a relay it waits for the `warps` of each earlier leg, whose blocks hold earlier
   // tickets.
   DEVICE const float* start(const Call& call, bool adjoint, int warps) const {
-    if (!call.relayed) return split() ? segment(call) : sequence_start(call, adjoint);
+    if (!call.relayed) {
+      return split() ? stretch_summary(call, adjoint ? call.stretches - 1 : 0) : sequence_start(call, adjoint);
+    }
     int leg = adjoint ? parts - 1 - part : part;
     if (leg == 0) return sequence_start(call, adjoint);
     while (poll(arrivals(call)) < leg * warps) continue;

@@ -7,7 +7,7 @@
 //   tile       r    w    k    a    b      v    dv                 dy                   matrices
 //   arriving   r    w    k         rate   v    y                  v_first, then dout   v_gate, then g
 //   for WKV7   r    w    k    a    b      v    the bonus's part   dy
-//   from it    dr   dw   dk   da   db          dv
+//   from it    dr   dw   dk   da   db          dv                                      dM
 #include "mix/formats.cuh"
 #include "mix/rows.cuh"
 #include "tile/backward.cuh"

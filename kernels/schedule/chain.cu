@@ -1,7 +1,7 @@
-// Joins the summaries of a split sequence's segments, in float32:  S_next = S M + Z.
+// Joins the summaries of a split sequence's stretches, in float32:  S_next = S M + Z.
 //
-// Each segment's Z is replaced by the state that the segment starts from. If the call asks for the summary of the whole
-// sequence, the chain carries [Z; M] from [0; I] instead. The adjoint runs from the last segment to the first.
+// Each one's Z is replaced by the state that it starts from, as far as the last segment. If the call asks for the
+// summary of the whole sequence, the chain carries [Z; M] from [0; I] instead. The adjoint runs from the end.
 // A block owns ROWS rows of the state, and a thread one column of those.
 #include "common/pool.cuh"
 
@@ -27,17 +27,17 @@ KERNEL(THREADS, 1) schedule_chain(const Call call) {
     for (int i = 0; i < ROWS; i++) S.x[i] = PooledState(call, piece, piece.slot).load(top + i, column);
   }
 
-  for (int step = 0; step < piece.parts; step++) {
-    float* Z = piece.segment(call, ADJOINT ? piece.parts - 1 - step : step);
+  int stretches = piece.parts * call.stretches, links = call.summary ? stretches : stretches - call.stretches;
+  for (int step = 0; step < links + !call.summary; step++) {
+    float* Z = piece.stretch_summary(call, ADJOINT ? stretches - 1 - step : step);
     const float* M = Z + N * N;
     sync_block();
     if (owner) vector_at<ROWS>(memory.columns[column]) = S;
     sync_block();
     if (!owner) continue;
 
-    bool needed = call.summary || step < piece.parts - 1;
     Vector<float, ROWS> next = {};
-    if (needed) {
+    if (step < links) {
       UNROLL
       for (int i = 0; i < ROWS; i++) next.x[i] = top < N ? Z[state_offset(top + i, column)] : 0;
       UNROLL_BY(64)

@@ -86,26 +86,32 @@ DEVICE ChunkDecays read_decays(const Call& call, const Tokens& tokens, Tile<WIDT
   return decays;
 }
 
-struct RunningProducts {
-  Accumulator through, before, inverse;  // P_t, P_(t-1), 1 / P_t
-
-  DEVICE RunningProducts(const Accumulator& log2_through, const Accumulator& log2_before)
-      : through(entrywise([&](int e) { return fast_exp2(log2_through.x[e]); })),
-        before(entrywise([&](int e) { return fast_exp2(log2_before.x[e]); })),
-        inverse(entrywise([&](int e) { return fast_reciprocal(through.x[e]); })) {}
-};
-
 constexpr u32 F16_LOG_UNIT = 0x4100;
 static_assert(LOG_UNIT == 2.5f, "the same number");
 
-// [token, channel]
-DEVICE RunningProducts products_by_token(const ChunkDecays& decays) {
-  return {product_f16(triangle(F16_LOG_UNIT, 0), decays.log_d), product_f16(triangle(F16_LOG_UNIT, 1), decays.log_d)};
+DEVICE Accumulator powers_of_two(const Accumulator& m) {
+  return entrywise([&](int e) { return fast_exp2(m.x[e]); });
 }
 
-// [channel, token]
+DEVICE Accumulator reciprocals(const Accumulator& m) {
+  return entrywise([&](int e) { return fast_reciprocal(m.x[e]); });
+}
+
+struct RunningProducts {
+  Accumulator through, before, inverse;  // P_t, P_(t-1), 1 / P_t
+};
+
+// [token, channel], where `before` is rotated as by Block::rotated. That way it is `through` but for the last row.
+DEVICE RunningProducts products_by_token(const ChunkDecays& decays) {
+  Accumulator P = powers_of_two(product_f16(triangle(F16_LOG_UNIT, 0), decays.log_d));
+  return {P, entrywise([&](int e) { return row_in_lane(e) && row_of(2) == CHUNK - 1 ? 1 : P.x[e]; }), reciprocals(P)};
+}
+
+// [channel, token]. A lane that holds an odd token also holds the one before.
 DEVICE RunningProducts products_by_channel(const ChunkDecays& decays) {
-  return {product_f16(decays.log_d, triangle(F16_LOG_UNIT, 0)), product_f16(decays.log_d, triangle(F16_LOG_UNIT, 1))};
+  Accumulator P = powers_of_two(product_f16(decays.log_d, triangle(F16_LOG_UNIT, 0)));
+  Accumulator before = powers_of_two(product_f16(decays.log_d, triangle(F16_LOG_UNIT, 1)));
+  return {P, entrywise([&](int e) { return e % 2 ? P.x[e - 1] : before.x[e]; }), reciprocals(P)};
 }
 
 template <class T>

@@ -59,16 +59,13 @@ struct MatrixGradientSums {
       commit_products();
     } else {
       UNROLL
-      for (int j = first; j < first + BATCH; j++) add(values.U[j], values.V[j], values.X[j], values.dY[j]);
-    }
-  }
-
-  template <class Block>
-  DEVICE void add(Block U, Block V, Block X, Block dY) {
-    UNROLL
-    for (int n = 0; n < COUNT; n++) {
-      int i = n * WARPS + warp;
-      add_product(sums[n], select(i % 2, dY, X), select(i < 2, U, V));
+      for (int j = first; j < first + BATCH; j++) {
+        UNROLL
+        for (int n = 0; n < COUNT; n++) {
+          int i = n * WARPS + warp;
+          add_product(sums[n], select(i % 2, values.dY[j], values.X[j]), select(i < 2, values.U[j], values.V[j]));
+        }
+      }
     }
   }
 

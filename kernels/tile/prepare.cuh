@@ -86,13 +86,15 @@ DEVICE void prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& 
   store_matrices<WITH_R, WITH_K>(M, m);
 }
 
-// Returns whether the chunk is mild. `m` may lie over `w`. Summaries do without r or without k.
-template <bool WITH_R = true, bool WITH_K = true>
-DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m) {
+// Returns whether the chunk is mild. `m` may lie over `w`. Summaries do without r or without k. `halfway` is called
+// once.
+template <bool WITH_R = true, bool WITH_K = true, class F>
+DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m,
+                         F halfway) {
   constexpr int GROUP = N < 64 ? N / 16 : 4;  // blocks whose arithmetic may overlap
   auto load = [&](int j) {
-    return KeyOperands{WITH_R ? keys.r[j].load() : Fragment{}, WITH_K ? keys.k[j].load() : Fragment{}, keys.a[j].load(),
-                       keys.b[j].load()};
+    return KeyOperands{WITH_R ? keys.r[j].load() : Fragment{}, WITH_K ? keys.k[j].load() : Fragment{},
+                       keys.a[j].rotated().load(), keys.b[j].load()};
   };
   MatrixSums M = {};
   bool strong = false;
@@ -111,8 +113,10 @@ DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& ke
       if (i + 1 < GROUP) inputs = load(j + 1);
       sync_warp();
       keys.P.store_last_row(j, P.through);
-      keys.a[j].store(A);
+      keys.a[j].rotated().store(A);
       keys.b[j].store(B, false);
+      sync_warp();
+      A = keys.a[j].load();
       add_product(M.ab, A, B);
       if (WITH_R) {
         keys.r[j].store(R);
@@ -123,6 +127,7 @@ DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& ke
         add_product(M.ak, A, K);
       }
       if (WITH_R && WITH_K) add_product(M.rk, R, K);
+      if (j == (N / 16 - 1) / 2) halfway();
     }
   }
 

@@ -51,35 +51,44 @@ struct Sweep {
   const Piece& piece;
   const Io& io;
   SweepRing<Slot>& ring;
-  int chunks, first_row;
+  int chunks, first_row, stretch;
 
   DEVICE Tokens tokens_of(int step) const { return piece.chunk<CHUNK>(call, ADJOINT ? chunks - 1 - step : step); }
 
-  // With two slots, a producer fetches into one while it prepares the other. It has no register for `chunks`.
+  // Takes the results out of a step's slot, and starts to fetch its chunk.
+  DEVICE void refill(int step) const {
+    Slot& slot = ring[step];
+    if (step >= SLOTS) {
+      ring.used.await(step - SLOTS);
+      if (!SUMMARY) io.drain(slot, tokens_of(step - SLOTS));
+    }
+    if (step * CHUNK < piece.length) io.fetch(slot, tokens_of(step));
+    commit_copies();
+  }
+
+  // With two slots, a producer refills one halfway through preparing the other. Sooner it would wait for the consumers,
+  // and later for memory. It has no register for `chunks`.
   DEVICE void produce(int warp) const {
-    constexpr int AHEAD = SLOTS / PRODUCERS - 1;
+    constexpr int AHEAD = SLOTS - PRODUCERS;
     auto more = [&](int step) { return (step - SLOTS) * CHUNK < piece.length; };
     auto mild = [&](int step) {
-      Slot& emptied = ring[step];
-      if (step >= SLOTS) {
-        ring.used.await(step - SLOTS);
-        if (!SUMMARY) io.drain(emptied, tokens_of(step - SLOTS));
-      }
-      if (step * CHUNK < piece.length) io.fetch(emptied, tokens_of(step));
-      commit_copies();
-
-      int due = step - AHEAD * PRODUCERS;
-      if (u32(due * CHUNK) >= piece.length) return true;  // before the first chunk, or after the last
+      int due = step - AHEAD;
+      bool idle = u32(due * CHUNK) >= piece.length;  // before the first chunk, or after the last
+      if (!AHEAD || idle) refill(step);
+      if (idle) return true;
       Slot& slot = ring[due];
-      await_copies<AHEAD>();
+      await_copies<0>();
       Tokens tokens = tokens_of(due);
       io.make_operands(slot, tokens);
-      if (!prepare_mild<WITH_R, WITH_K>(call, tokens, slot.keys, slot.w, slot.after_w.matrices)) return false;
+      auto halfway = [&] {
+        if (AHEAD) refill(step);
+      };
+      if (!prepare_mild<WITH_R, WITH_K>(call, tokens, slot.keys, slot.w, slot.after_w.matrices, halfway)) return false;
       ring.filled.post(due);
       return true;
     };
     mostly_mild(warp, PRODUCERS, more, mild, [&](int step) {
-      int due = step - AHEAD * PRODUCERS;
+      int due = step - AHEAD;
       Slot& slot = ring[due];
       prepare_strong<WITH_R, WITH_K>(call, tokens_of(due), slot.keys, slot.w, slot.after_w.matrices);
       ring.filled.post(due);
@@ -167,7 +176,8 @@ struct Sweep {
       }
       finish(step);
     });
-    if (SUMMARY) return S.store(piece.split() ? piece.segment(call) : piece.sequence_summary(call), top);
+    if (SUMMARY)
+      return S.store(piece.split() ? piece.stretch_summary(call, stretch) : piece.sequence_summary(call), top);
     S.store(piece.end(call, ADJOINT), top);
     if (SERVING && piece.ends_in_pool(call)) {
       S.store(PooledState(call, piece, piece.slot), top, seed_at(call, piece, piece.length - 1));
@@ -178,7 +188,7 @@ struct Sweep {
 
 template <class Io, class Arguments>
 DEVICE void sweep(const Arguments& call) {
-  Piece piece = locate(call, claim_work(call), SLICES, ADJOINT);
+  Piece piece = locate(call, claim_work(call), SUMMARY ? SLICES * call.stretches : SLICES, ADJOINT);
   if (piece.stepped(call)) return;
   if (!piece.runs(call)) {
     if (!SUMMARY) Io::blank(call, piece);
@@ -186,11 +196,12 @@ DEVICE void sweep(const Arguments& call) {
   }
   // No segment starts from where the last one ends.
   if (SUMMARY && !call.summary && (ADJOINT ? piece.opens() : piece.closes())) return;
+  int stretch = SUMMARY ? piece.narrow_to_stretch(call, SLICES) : 0;
 
   auto& memory = shared<typename Io::Shared>();
   Io io(call, piece, memory);
   memory.open();
-  Sweep<Io> sweep = {call, piece, io, memory, ceil_div(piece.length, CHUNK), piece.slice * ROWS};
+  Sweep<Io> sweep = {call, piece, io, memory, ceil_div(piece.length, CHUNK), piece.slice * ROWS, stretch};
   int warp = warp_index();
   if (warp < PRODUCERS) {
     if (N == 256) give_up_registers<120>();

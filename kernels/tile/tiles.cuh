@@ -175,12 +175,17 @@ template <int WIDTH, bool TRANSPOSED = false>
 struct Block {
   u16* tile;
   u32 first_column;
+  bool rotates = false;
 
-  DEVICE Block<WIDTH, !TRANSPOSED> transposed() const { return {tile, first_column}; }
+  DEVICE Block<WIDTH, !TRANSPOSED> transposed() const { return {tile, first_column, rotates}; }
+
+  // Each row of the tile one higher, and the first last. Only to load and store.
+  DEVICE Block rotated() const { return {tile, first_column, true}; }
 
   // The swizzle stays within a span of 64 columns, where adding a block's first column is an exclusive or. Written so,
   // the part that depends on the lane is the same for every block of every tile, and takes one register.
   DEVICE u16& stored(u32 row, u32 column) const {
+    if (rotates) row = (row + 1) % CHUNK;
     u16* span = tile + tile_offset<WIDTH>(0, first_column / 64 * 64);
     return *lane_place(span, tile_offset<WIDTH>(row, column) ^ (first_column % 64));
   }

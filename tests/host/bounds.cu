@@ -10,7 +10,7 @@ struct Survey {
   Call call;
   Reach* reach;  // [ARRAYS], in bytes from the array's start; SHARES counts whole shares
   int* visits;   // [B T], how many pieces of head 0 take each token
-  int blocks, slices, adjoint, checkpoint_bytes, steps;
+  int blocks, slices, adjoint, checkpoint_bytes, steps, in_stretches;
 };
 
 template <class T>
@@ -23,7 +23,8 @@ void bounds(const Survey survey) {
   const Call& call = survey.call;
   Reach* reach = survey.reach;
   for (u32 work = 0; work < survey.blocks; work++) {
-    Piece piece = locate(call, work, survey.slices, survey.adjoint);
+    Piece piece = locate(call, work, survey.slices * (survey.in_stretches ? call.stretches : 1), survey.adjoint);
+    if (survey.in_stretches) piece.narrow_to_stretch(call, survey.slices);
     if (call.schedule) note(reach[SCHEDULE], call.schedule, call.schedule + piece.job, 1);
     if (piece.stepped(call) != survey.steps) continue;
     if (piece.head == 0 && piece.slice == 0) {
@@ -41,7 +42,8 @@ void bounds(const Survey survey) {
       note(reach[RELAYED], call.relayed, piece.relayed(call), N * N);
       note(reach[ARRIVALS], call.arrivals, piece.arrivals(call), 1);
     } else if (piece.split()) {
-      note(reach[SEGMENTS], call.segments, piece.segment(call, piece.opens() ? piece.parts - 1 : 0), 2 * N * N);
+      int stretches = (piece.opens() ? piece.parts : 1) * call.stretches;
+      note(reach[SEGMENTS], call.segments, piece.stretch_summary(call, stretches - 1), 2 * N * N);
     }
     for (int t = 0; call.checkpoints && t < piece.length; t += CHECKPOINT_TOKENS) {
       if (!piece.has_checkpoint(t)) continue;

@@ -58,9 +58,17 @@ def survey(machine, launch, problem, arrays):
     name = launch.program.name
     slices = launch.program.slices * (2 if name == "schedule_chain" and "summary" in arrays else 1)
     adjoint, width = constants.get("ADJOINT", not name.endswith("step")), 4 if name.startswith("scan") else 2
-    settings = launch.blocks, slices, adjoint, 0 if name == "schedule_chain" else width, name.endswith("step")
+    steps, in_stretches = name.endswith("step"), constants.get("SUMMARY", False)
+    settings = (
+        launch.blocks,
+        slices,
+        adjoint,
+        0 if name == "schedule_chain" or in_stretches else width,
+        steps,
+        in_stretches,
+    )
     parameters = launch._replace(program=launch.program._replace(name="schedule_order"), places=()).parameters(arrays)
-    parameters += struct.pack("2P5i0P", reach.ctypes.data, visits.ctypes.data, *settings)
+    parameters += struct.pack("2P6i0P", reach.ctypes.data, visits.ctypes.data, *settings)
     defines = {"HEAD_SIZE": problem.size, "ELEMENT": 1, "THREADS": 256, "SHARED_BYTES": 1024}
     machine.launch(Bounds(tuple(defines.items())), 1, parameters)
     return dict(zip(ARRAYS, reach.tolist())), visits

@@ -67,6 +67,26 @@ def test_sequences_are_split_only_when_the_gpu_would_idle():
     )
 
 
+def test_stretches_fill_the_waves_that_the_last_segment_would_leave_idle():
+    summary = plan("forward", problem(1, 32768, 32, 64), HOPPER).launches[0]
+    assert (summary.constants["jobs"], summary.constants["stretches"]) == (4, 4)
+    assert plan("forward", problem(1, 32768, 12, 64), HOPPER).launches[0].constants["stretches"] == 1
+
+
+def test_sequences_are_halved_only_if_they_are_long_and_their_summary_is_cheap():
+    assert "schedule_chain" in names("forward", problem(4, 4096, 12, 64))
+    assert "schedule_chain" not in names("forward", problem(4, 1024, 12, 64))
+    assert "schedule_chain" in names("backward", problem(2, 8192, 32, 128))
+    assert "schedule_chain" not in names("forward", problem(2, 8192, 32, 128))
+
+
+def test_the_scans_backward_pass_is_one_kernel_with_no_workspace_where_shared_memory_allows():
+    given = problem(2, 4096, 64, 64, "float32")
+    assert names("backward", given) == ["scan_keys"]
+    assert plan("backward", given, HOPPER).workspace_bytes == 0
+    assert names("backward", given, Device(80, 132)) == ["scan_sweep", "scan_keys"]
+
+
 @pytest.mark.parametrize(("heads", "size"), [(16, 256), (20, 256), (40, 128)])
 def test_a_backward_pass_of_two_kernels_is_split_for_the_one_with_fewer_blocks(heads, size):
     launches = plan("backward", problem(1, 32768, heads, size), HOPPER).launches

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
-from host import cases, operations
-from host.variants import FAMILIES, PLACES, SCAN, TILE, Variant, over
+from host import cases, layer, operations
+from host.variants import FAMILIES, PLACES, SCAN, TILE, WIDE_TILE, Variant, over
+
+from wkv7cupy._operators.wkv7 import plan
+from wkv7cupy._operators.wkv7.problem import Problem
 
 pytestmark = pytest.mark.parametrize("place", PLACES)
 
@@ -22,6 +25,31 @@ def test_a_relay_gives_the_bits_of_one_unbroken_pass(place, variant, reverse):
     cases.assert_same_bits(relayed, operations.train(roomy, x, kernel=variant.kernel, **options))
     assert "schedule_relay" in names(crowded)
     assert "schedule_relay" not in names(roomy)
+
+
+def stretches(variant, machine, length, offsets=None):
+    shape, sequences = (1, length, 1, variant.size), len(offsets) - 1 if offsets else 1
+    problem = Problem(*shape, variant.dtype, variant.dtype, "log", "tile", sequences, bool(offsets))
+    return plan.backward(problem, machine.device, True).launches[-1].constants["stretches"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "multiprocessors", "length", "offsets", "reverse"),
+    [(TILE, 2, 2501, None, True), (TILE, 3, 6000, [0, 4097, 6000], False), (WIDE_TILE, 3, 5000, None, False)],
+    ids=["halves", "a last segment of one token", "two slices"],
+)
+def test_segments_that_are_summarised_in_stretches(place, variant, multiprocessors, length, offsets, reverse):
+    machine = variant.machine(place, multiprocessors)
+    x = variant.inputs(1, length, 1, "log", masked=True, offsets=offsets, strength=cases.SLOW)
+    variant.check(machine, x, decay="log", reverse=reverse)
+    assert stretches(variant, machine, length, offsets) > 1
+
+
+def test_the_time_mix_in_stretches(place):
+    machine = TILE.machine(place, 2)
+    layer.check(machine, layer.mix_inputs((1, 2501, 1, TILE.size), TILE.dtype, masked=True, slow=True))
+    assert "schedule_chain" in names(machine)
+    assert stretches(TILE, machine, 2501) > 1
 
 
 @over([SCAN, TILE])

@@ -25,7 +25,7 @@ _RELAY = Build(1, "float32", 0).program("schedule_relay", 256)
 
 
 def _chain(size: int, adjoint: bool) -> Program:
-    rows = 8 if size <= 64 else 4
+    rows = 4
     launch = max(size, 32), size * rows * 4, size // rows
     return Build(size, "float32", 0).program("schedule_chain", *launch, ADJOINT=adjoint, ROWS=rows)
 
@@ -105,13 +105,13 @@ class Planner:
     def launch_jobs(self, program: Program, jobs: int, split: Split | None = None, *places: Place) -> None:
         self.launch(program, jobs * self.problem.heads * program.slices, split, *places)
 
-    def divide(self, program: Program, summarizes: bool = False) -> None:
+    def divide(self, program: Program, summary: Program | None = None) -> None:
         """Cut sequences into segments if `program` would otherwise leave the GPU idle, and order a packed batch."""
         problem = self.problem
         if self.family.splits:
-            self.split = choose_split(problem, self.device, program, summarizes, stepped=bool(self.longest_stepped))
-        if self.split.split_jobs:
-            self.places += self.reserve(segments=self.split.split_jobs * problem.heads * 2 * problem.size**2 * 4)
+            self.split = choose_split(problem, self.device, program, summary, stepped=bool(self.longest_stepped))
+        if stretches := self.split.split_jobs * self.split.stretches:
+            self.places += self.reserve(segments=stretches * problem.heads * 2 * problem.size**2 * 4)
         if problem.packed and (self.split.split_jobs or problem.length >= _FEWEST_SCHEDULED_TOKENS):
             self.places += self.reserve(schedule=self.split.jobs * 8)
             self.launch(_ORDER, 1)
@@ -119,10 +119,11 @@ class Planner:
     def sweep(self, passes: Sequence[Program], adjoint: bool = False) -> None:
         """Take each of `passes` over all tokens: in segments, or as a relay, where that is faster."""
         problem, heads = self.problem, self.problem.sequences * self.problem.heads
+        summary = self.family.summary(self.build, adjoint)
         # The pass with the fewest blocks leaves the most idle. Among equals, the last takes longest.
-        self.divide(min(reversed(passes), key=lambda program: program.slices))
+        self.divide(min(reversed(passes), key=lambda program: program.slices), summary)
         if segments := self.split.split_jobs:
-            self.launch_jobs(self.family.summary(self.build, adjoint), segments)
+            self.launch_jobs(summary, segments * self.split.stretches)
             self.launch_jobs(_chain(problem.size, adjoint), segments)
         places: tuple[Place, ...] = ()
         for program in passes:
@@ -156,11 +157,11 @@ class Planner:
     def backward(self, recomputes: bool) -> None:
         """If it `recomputes`, nothing of use was saved."""
         kept, passes = self.family.kept(self.problem), self.family.backward(self.build, self.alone)
+        if len(passes) > 1:
+            self.places += self.reserve(x=kept["u"])
         if recomputes:
             self.places += self.reserve(**kept)
             passes = (self.family.forward(self.build), *passes)
-        if "u" in kept:
-            self.places += self.reserve(x=kept["u"])
         self.sweep(passes, adjoint=True)
 
     def use_saved(self) -> bool:
@@ -202,7 +203,7 @@ def states(problem: Problem, device: Device, saves: bool) -> Plan:
 def summarize(problem: Problem, device: Device, saves: bool, adjoint: bool = False) -> Plan:
     planner = Planner(problem, device)
     program = planner.family.summary(planner.build, adjoint)
-    planner.divide(program, summarizes=True)
+    planner.divide(program)
     planner.launch_jobs(program, planner.split.jobs)
     if segments := planner.split.split_jobs:
         planner.launch_jobs(_chain(problem.size, adjoint), 2 * segments)  # twice the blocks, for the rows of M
