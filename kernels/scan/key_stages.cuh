@@ -200,7 +200,7 @@ DEVICE void produce(const Call& call, const Piece& piece, Shared& ring) {
       apply_decays(chunk, replays);
     }
     ring.filled.post(turn);
-    // A replay is over sooner than memory answers. With SWEEPS there are stages enough to wait for it.
+    // A replay is over sooner than memory answers. With SWEEPS there are stages enough to wait for that.
     if (!SWEEPS && !visit.replays)
       inputs.announce_replay(call, piece.chunk<CHUNK>(call, visit.chunk - WINDOW), first_key);
   }

@@ -1,6 +1,6 @@
 // Joins the summaries of a split sequence's stretches, in float32:  S_next = S M + Z.
 //
-// Each one's Z is replaced by the state that it starts from, as far as the last segment. If the call asks for the
+// Each one's Z is replaced by the state that it starts from, up to the last segment's first. If the call asks for the
 // summary of the whole sequence, the chain carries [Z; M] from [0; I] instead. The adjoint runs from the end.
 // A block owns ROWS rows of the state, and a thread one column of those.
 #include "common/pool.cuh"

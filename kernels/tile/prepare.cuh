@@ -86,8 +86,8 @@ DEVICE void prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& 
   store_matrices<WITH_R, WITH_K>(M, m);
 }
 
-// Returns whether the chunk is mild. `m` may lie over `w`. Summaries do without r or without k. `halfway` is called
-// once.
+// Calls `halfway` on the way, and returns whether the chunk is mild. `m` may lie over `w`. Summaries do without r or
+// without k.
 template <bool WITH_R = true, bool WITH_K = true, class F>
 DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m,
                          F halfway) {

@@ -176,8 +176,9 @@ struct Sweep {
       }
       finish(step);
     });
-    if (SUMMARY)
+    if (SUMMARY) {
       return S.store(piece.split() ? piece.stretch_summary(call, stretch) : piece.sequence_summary(call), top);
+    }
     S.store(piece.end(call, ADJOINT), top);
     if (SERVING && piece.ends_in_pool(call)) {
       S.store(PooledState(call, piece, piece.slot), top, seed_at(call, piece, piece.length - 1));

@@ -20,14 +20,14 @@ FAMILIES = (SCAN, TILE)
 
 _FEWEST_TILE_TOKENS = 4  # a sequence, on average; with fewer the scan is faster
 _FEWEST_SCHEDULED_TOKENS = 256  # with fewer, the order of a packed batch is not worth a launch
+_CHAIN_ROWS = 4  # of the state, to a block
 _ORDER = Build(1, "float32", 0).program("schedule_order", 256, 2 * 128 * 4)
 _RELAY = Build(1, "float32", 0).program("schedule_relay", 256)
 
 
 def _chain(size: int, adjoint: bool) -> Program:
-    rows = 4
-    launch = max(size, 32), size * rows * 4, size // rows
-    return Build(size, "float32", 0).program("schedule_chain", *launch, ADJOINT=adjoint, ROWS=rows)
+    launch = max(size, 32), size * _CHAIN_ROWS * 4, size // _CHAIN_ROWS
+    return Build(size, "float32", 0).program("schedule_chain", *launch, ADJOINT=adjoint, ROWS=_CHAIN_ROWS)
 
 
 def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:

@@ -21,7 +21,7 @@ class Scan(Family):
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
         padded, lines, owned = layout(build.size)
         floats = _CHUNK * (4 * padded + 12 * owned + 16 * lines + 4 * (_CHUNK + 1)) + 2 * owned
-        # One kernel is faster than two where a block has a whole head to fill its multiprocessor, and every stage fits.
+        # One kernel beats two if every stage fits. Wider heads take several blocks, and narrower ones gain nothing.
         shared = ring_bytes(4 * (floats + padded * (padded + 4)) + 8, _MOST_STAGES, 16)  # with dS and a third barrier
         if padded == 64 and shared <= shared_room(build.capability, 1):
             constants = _constants(build.size, _MOST_STAGES)

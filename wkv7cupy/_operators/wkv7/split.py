@@ -24,7 +24,7 @@ _STATE_TOKENS = 32  # reading and writing a sequence's state costs about as much
 _CHAIN_TOKENS = 32  # and so does one link of the chain, where nothing runs beside it
 _LEG_TOKENS = 96  # and starting and ending a leg as much as this many
 _IDLE_TOKENS = 20  # and a block that finds nothing to do as much as this many
-_HALVING_TOKENS = 512  # and the two more launches for halves of a sequence
+_HALVING_TOKENS = 512  # and launching a summary and a chain as much as this many
 _MOST_LEGS = 16
 _MOST_STRETCHES = 4
 
@@ -81,7 +81,10 @@ def choose_split(problem: Problem, device: Device, program: Program, summary: Pr
 
 
 def _halves_pay(problem: Problem, program: Program, summary: Program) -> bool:
-    """In stretches, the first half's summary takes half as long as it does. Wide heads' takes a forward pass's time."""
+    """Halves save half a pass, and cost a summary of a quarter in two stretches side by side.
+
+    That gains nothing in a wide head's forward pass, whose summary takes twice its blocks.
+    """
     cheap = summary.slices == program.slices or dict(summary.defines)["ADJOINT"]
     return bool(cheap) and program.resident_blocks == 1 and not problem.packed
 
