@@ -18,6 +18,8 @@ struct Io {
     SharedWeights weights;
   };
 
+  static constexpr int REFILL_AFTER = N / 16 - 1;  // late, since these consumers take long over a chunk
+
   const MixCall& call;
   const Piece& piece;
   Shared& memory;

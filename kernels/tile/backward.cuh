@@ -96,7 +96,7 @@ struct Backward {
       sync_warp();
       if (lane_index() == 0) slot.keys.tokens = tokens;
       producer.make_operands(slot, tokens);
-      if (!prepare_mild(call, tokens, slot.keys, slot.w, slot.matrices, [] {})) return false;
+      if (!prepare_mild(call, tokens, slot.keys, slot.w, slot.matrices, [](int) {})) return false;
       memory.windows.filled.post(round);
       return true;
     };

@@ -86,11 +86,11 @@ DEVICE void prepare_strong(const Call& call, const Tokens& tokens, KeyTiles<N>& 
   store_matrices<WITH_R, WITH_K>(M, m);
 }
 
-// Calls `halfway` on the way, and returns whether the chunk is mild. `m` may lie over `w`. Summaries do without r or
-// without k.
+// Calls after_block(j) for each 16 channels, and returns whether the chunk is mild. `m` may lie over `w`. Summaries do
+// without r or without k.
 template <bool WITH_R = true, bool WITH_K = true, class F>
 DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m,
-                         F halfway) {
+                         F after_block) {
   constexpr int GROUP = N < 64 ? N / 16 : 4;  // blocks whose arithmetic may overlap
   auto load = [&](int j) {
     return KeyOperands{WITH_R ? keys.r[j].load() : Fragment{}, WITH_K ? keys.k[j].load() : Fragment{},
@@ -127,7 +127,7 @@ DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& ke
         add_product(M.ak, A, K);
       }
       if (WITH_R && WITH_K) add_product(M.rk, R, K);
-      if (j == (N / 16 - 1) / 2) halfway();
+      after_block(j);
     }
   }
 

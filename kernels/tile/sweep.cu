@@ -9,6 +9,8 @@ struct Io {
 
   using Shared = SweepRing<Slot>;
 
+  static constexpr int REFILL_AFTER = (N / 16 - 1) / 2;  // the block of keys after which a producer refills
+
   const Call& call;
   int first_row;
 

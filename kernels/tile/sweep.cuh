@@ -66,7 +66,7 @@ struct Sweep {
     commit_copies();
   }
 
-  // With two slots, a producer refills one halfway through preparing the other. Sooner it would wait for the consumers,
+  // With two slots, a producer refills one partway through preparing the other. Sooner it would wait for the consumers,
   // and later for memory. It has no register for `chunks`.
   DEVICE void produce(int warp) const {
     constexpr int AHEAD = SLOTS - PRODUCERS;
@@ -80,10 +80,11 @@ struct Sweep {
       await_copies<0>();
       Tokens tokens = tokens_of(due);
       io.make_operands(slot, tokens);
-      auto halfway = [&] {
-        if (AHEAD) refill(step);
+      auto meanwhile = [&](int block) {
+        if (AHEAD && block == Io::REFILL_AFTER) refill(step);
       };
-      if (!prepare_mild<WITH_R, WITH_K>(call, tokens, slot.keys, slot.w, slot.after_w.matrices, halfway)) return false;
+      if (!prepare_mild<WITH_R, WITH_K>(call, tokens, slot.keys, slot.w, slot.after_w.matrices, meanwhile))
+        return false;
       ring.filled.post(due);
       return true;
     };
