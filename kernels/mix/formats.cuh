@@ -10,6 +10,7 @@ struct Format {
   using Result = bf16;
 
   static constexpr bool MAY_BE_STRONG = false;  // a logit's decay is above 0.54
+  static constexpr bool ROTATES_A = false;      // here that would slow the backward pass
 
   DEVICE static DecayForm decay(const Call&) { return DecayForm::logit; }
 

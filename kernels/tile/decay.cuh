@@ -101,9 +101,13 @@ struct RunningProducts {
   Accumulator through, before, inverse;  // P_t, P_(t-1), 1 / P_t
 };
 
-// [token, channel], where `before` is rotated as by Block::rotated. That way it is `through` but for the last row.
+// [token, channel]. If Format::ROTATES_A, `before` is rotated as by Block::rotated, and so is `through` but for the
+// last row. That saves its exponentials, and costs one more load of A.
 DEVICE RunningProducts products_by_token(const ChunkDecays& decays) {
   Accumulator P = powers_of_two(product_f16(triangle(F16_LOG_UNIT, 0), decays.log_d));
+  if (!Format::ROTATES_A) {
+    return {P, powers_of_two(product_f16(triangle(F16_LOG_UNIT, 1), decays.log_d)), reciprocals(P)};
+  }
   return {P, entrywise([&](int e) { return row_in_lane(e) && row_of(2) == CHUNK - 1 ? 1 : P.x[e]; }), reciprocals(P)};
 }
 

@@ -9,6 +9,7 @@ struct Format {
   using Result = Element;  // y, and the gradients
 
   static constexpr bool MAY_BE_STRONG = true;  // the strong path reads the inputs again, from global memory
+  static constexpr bool ROTATES_A = true;      // see products_by_token
 
   DEVICE static DecayForm decay(const Call& call) { return call.decay; }
 

@@ -92,9 +92,10 @@ template <bool WITH_R = true, bool WITH_K = true, class F>
 DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& keys, Tile<N>& w, Matrices& m,
                          F after_block) {
   constexpr int GROUP = N < 64 ? N / 16 : 4;  // blocks whose arithmetic may overlap
+  auto a = [&](int j) { return Format::ROTATES_A ? keys.a[j].rotated() : keys.a[j]; };
   auto load = [&](int j) {
-    return KeyOperands{WITH_R ? keys.r[j].load() : Fragment{}, WITH_K ? keys.k[j].load() : Fragment{},
-                       keys.a[j].rotated().load(), keys.b[j].load()};
+    return KeyOperands{WITH_R ? keys.r[j].load() : Fragment{}, WITH_K ? keys.k[j].load() : Fragment{}, a(j).load(),
+                       keys.b[j].load()};
   };
   MatrixSums M = {};
   bool strong = false;
@@ -113,10 +114,12 @@ DEVICE bool prepare_mild(const Call& call, const Tokens& tokens, KeyTiles<N>& ke
       if (i + 1 < GROUP) inputs = load(j + 1);
       sync_warp();
       keys.P.store_last_row(j, P.through);
-      keys.a[j].rotated().store(A);
+      a(j).store(A);
       keys.b[j].store(B, false);
-      sync_warp();
-      A = keys.a[j].load();
+      if (Format::ROTATES_A) {
+        sync_warp();
+        A = keys.a[j].load();
+      }
       add_product(M.ab, A, B);
       if (WITH_R) {
         keys.r[j].store(R);
