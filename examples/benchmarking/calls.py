@@ -125,8 +125,8 @@ def float32(bench: Bench) -> Iterator[Row]:
 
 
 def sustained(bench: Bench) -> Iterator[Row]:
-    """Long enough for the power limit to set the clocks."""
-    return against_peers(bench, "bfloat16", bench.shapes or [HEADLINE.shape], duration_ms=1000)
+    """Five times as long as the other sections' runs, to show whether this GPU slows any further."""
+    return against_peers(bench, "bfloat16", bench.shapes or [HEADLINE.shape], seconds=5)
 
 
 def sequences(_: Bench) -> Iterator[Row]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
-from itertools import pairwise
+from functools import partial
 from typing import Any, NamedTuple
 
 import cupy as cp
@@ -14,6 +15,7 @@ from .inputs import Shape
 
 Row = dict[str, Any]
 Kernel = Callable[..., tuple[cp.ndarray, Any]]  # see benchmark.py's description of a peer
+SETTLING_SECONDS = 0.2  # of load, before the clock starts
 
 
 class WrongResult(Exception):
@@ -32,38 +34,36 @@ class Bench(NamedTuple):
         return 1e3 * moved_bytes / self.bandwidth
 
 
-def replayed_ms(marks: Callable[[int], list], between: Callable[[Any, Any], float], duration_ms: float) -> float:
-    """The median of the second half of a long run, since a card that reaches its power limit lowers its clocks.
+def replayed_ms(replay: Callable[[], object], event: Callable[[], Any], between: Callable, seconds: float) -> float:
+    """The mean time of a replay under a steady load.
 
-    `marks(count)` replays a graph so many times, and returns an event after each.
+    At its power limit a card lowers its clocks, which then swing about once a second. A shorter run would time only
+    the best part of that swing, and a median would leave out the worst.
     """
 
-    def median(count: int) -> float:
-        return float(np.median([between(*pair) for pair in pairwise(marks(count + 1)[count // 2 :])]))
+    def mean(untimed: int, timed: int) -> float:
+        start, end = event(), event()
+        for count, mark in (untimed, start), (timed, end):
+            for _ in range(count):
+                replay()
+            mark.record()
+        end.synchronize()
+        return between(start, end) / timed
 
-    return median(int(np.clip(duration_ms / median(1), 3, 2000)))
+    in_a_second = 1e3 / mean(1, 2)
+    return mean(math.ceil(SETTLING_SECONDS * in_a_second), math.ceil(seconds * in_a_second))
 
 
-def device_ms(call: Callable[[], object], duration_ms: float = 200) -> float:
+def device_ms(call: Callable[[], object], seconds: float = 1) -> float:
     """The time of replaying `call` as a CUDA graph, which leaves Python out of it."""
     stream = cp.cuda.get_current_stream()
     call()  # compiles, and leaves in the pool the memory that the capture will take
     stream.begin_capture()
     call()
-    graph = stream.end_capture()
-
-    def marks(count: int) -> list:
-        events = [cp.cuda.Event() for _ in range(count)]
-        for event in events:
-            graph.launch(stream)
-            event.record(stream)
-        stream.synchronize()
-        return events
-
-    return replayed_ms(marks, cp.cuda.get_elapsed_time, duration_ms)
+    return replayed_ms(stream.end_capture().launch, cp.cuda.Event, cp.cuda.get_elapsed_time, seconds)
 
 
-def graph_ms(call: Callable[[], object], duration_ms: float = 200) -> float:
+def graph_ms(call: Callable[[], object], seconds: float = 1) -> float:
     """The same for a call on PyTorch tensors."""
     import torch
 
@@ -72,16 +72,8 @@ def graph_ms(call: Callable[[], object], duration_ms: float = 200) -> float:
         call()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
             call()
-
-    def marks(count: int) -> list:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(count)]
-        for event in events:
-            graph.replay()
-            event.record()
-        torch.cuda.synchronize()
-        return events
-
-    return replayed_ms(marks, torch.cuda.Event.elapsed_time, duration_ms)
+    event = partial(torch.cuda.Event, enable_timing=True)
+    return replayed_ms(graph.replay, event, torch.cuda.Event.elapsed_time, seconds)
 
 
 def wall_ms(call: Callable[[], object], wait: Callable[[Any], object], count: int = 20) -> float:

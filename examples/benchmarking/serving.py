@@ -97,7 +97,7 @@ def time_step(bench: Bench, operator: str, name: str, step: Step) -> Row:
     row: Row = {operator: name}
     for label, function in ({"wkv7cupy": ours} | bench.peers_for(operator)).items():
         try:
-            milliseconds = graph_ms(lambda f=function: [apply(f, pool, **options) for pool in pools], 100)
+            milliseconds = graph_ms(lambda f=function: [apply(f, pool, **options) for pool in pools])
             row[f"{label} µs"] = 1e3 * milliseconds / len(pools)
         except NotImplementedError:
             row[f"{label} µs"] = ""

@@ -127,6 +127,23 @@ def test_whole_models_are_checked_and_timed(benchmark, monkeypatch):
     assert [row["tokens a second"] for row in results["sections"]["model"]] == ["1,000", "5,000"]
 
 
+def test_a_time_counts_the_slow_part_of_each_second_and_not_the_fast_start(benchmark):
+    clock = SimpleNamespace(ms=0.0)
+
+    def replay():
+        clock.ms += 1 if clock.ms < 200 else 4 if clock.ms % 1000 >= 800 else 2
+
+    class Event:
+        def record(self):
+            self.ms = clock.ms
+
+        synchronize = staticmethod(lambda: None)
+
+    measure = sys.modules["benchmarking.measure"]
+    found = measure.replayed_ms(replay, Event, lambda start, end: end.ms - start.ms, 1)
+    assert found == pytest.approx(1000 / (800 / 2 + 200 / 4), rel=0.01)
+
+
 def test_a_wrong_result_is_not_timed(benchmark, monkeypatch):
     right = wkv7cupy.wkv7
     monkeypatch.setattr(wkv7cupy, "wkv7", lambda *tokens, **options: right(*tokens, reverse=True, **options))
