@@ -63,7 +63,7 @@ def device_ms(call: Callable[[], object], seconds: float = 1) -> float:
     return replayed_ms(stream.end_capture().launch, cp.cuda.Event, cp.cuda.get_elapsed_time, seconds)
 
 
-def graph_ms(call: Callable[[], object], seconds: float = 1) -> float:
+def graph_ms(call: Callable[[], object]) -> float:
     """The same for a call on PyTorch tensors."""
     import torch
 
@@ -73,7 +73,7 @@ def graph_ms(call: Callable[[], object], seconds: float = 1) -> float:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
             call()
     event = partial(torch.cuda.Event, enable_timing=True)
-    return replayed_ms(graph.replay, event, torch.cuda.Event.elapsed_time, seconds)
+    return replayed_ms(graph.replay, event, torch.cuda.Event.elapsed_time, seconds=1)
 
 
 def wall_ms(call: Callable[[], object], wait: Callable[[Any], object], count: int = 20) -> float:
