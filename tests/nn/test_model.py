@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from models import VOCABULARY, gradients, oracle, random_model, random_tokens
+from torch._dynamo.testing import CompileCounter
 from torch_cases import assert_close, assert_equal, on_each_device
 
 from wkv7cupy import compat
@@ -243,3 +244,53 @@ def test_rwkv_lms_layers_are_the_models_own():
         ffn.load_state_dict(block.ffn.state_dict())
         assert_equal([*att(x, v_first), ffn(x)], [*block.att(x, v_first)[:2], block.ffn(x)[0]])
         _, v_first = att(x, v_first)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_from_the_meta_device_gets_its_initial_values(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        want = RWKV7(512, 128, 3)
+        with torch.device("meta"):
+            model = RWKV7(512, 128, 3)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for x in model.to_empty(device="cpu").parameters():
+        x.data.fill_(torch.nan)
+    model.reset_parameters()
+    for (name, x), y in zip(model.named_parameters(), want.parameters(), strict=True):
+        assert x.dtype == y.dtype == dtype
+        is_random = x.dim() == 2 and not name.endswith("r_k")
+        assert_close(*([z.float().norm() if is_random else z] for z in (x, y)), 1e-2 * is_random)
+
+
+def test_a_grown_vocabulary_takes_its_new_tokens():
+    model = random_model()
+    model.emb, model.head = torch.nn.Embedding(60, 24), torch.nn.Linear(24, 60, bias=False)
+    assert model([[59]])[0].shape == (1, 1, 60) and model.vocab_size == 60
+    assert len(model.generate([[59]], 2)[0]) == 2
+    with pytest.raises(ValueError, match="0 to 59"):
+        model([[60]])
+
+
+def test_blocks_share_their_compiled_code():
+    torch.compiler.reset()
+    model, tokens = random_model(layers=10), random_tokens(1, 3)
+    want, counter = model(tokens)[0], CompileCounter()
+    for block in model.blocks:
+        block.compile(fullgraph=True, backend=counter)
+    assert_equal([model(tokens)[0]], [want])
+    assert counter.frame_count == 2
+
+
+def test_only_matrices_decay_and_w0_learns_twice_as_fast():
+    model = random_model(layers=2)
+    model.head.weight.requires_grad_(False)
+    names, groups = {x: name for name, x in model.named_parameters()}, model.parameter_groups(1e-3, 0.1)
+    found = {names[x]: (each["lr"], each["weight_decay"]) for each in groups for x in each["params"]}
+    assert found.keys() == {*names.values()} - {"head.weight"}
+    decaying = {name.split(".", 2)[-1] for name, (_, decay) in found.items() if decay == 0.1}
+    linear = "att.receptance", "att.key", "att.value", "att.output", "ffn.key", "ffn.value"
+    assert decaying == {"weight", *(f"{name}.weight" for name in linear)} and found["ln_out.weight"] == (1e-3, 0)
+    assert [name for name, (rate, _) in found.items() if rate != 1e-3] == ["blocks.0.att.w0", "blocks.1.att.w0"]
+    assert found["blocks.1.att.w0"] == (2e-3, 0)

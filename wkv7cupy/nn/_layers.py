@@ -1,4 +1,4 @@
-"""The time mix, the channel mix and the block, with the initial values that RWKV-LM's constructors give them.
+"""The time mix, the channel mix and the block.
 
 Each `forward` takes and returns what its layer remembers, and hands `sequences` (`mask` and `cu_seqlens`, and with a
 pool `slots` and `save_to`) to the operators.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import TimeMixWeights, time_mix, time_mix_advance, token_shift, token_shift_advance
-from ._graphs import side_by_side
+from . import _initial
 from ._state import InPlace, State
 
 
@@ -39,31 +39,27 @@ class TimeMix(nn.Module):
         _check_place(layer, layers)
         if not 1 <= head_size <= 256 or width < 1 or width % head_size:
             raise ValueError(f"width is {width}, but must be a multiple of head_size, {head_size}, which is 1 to 256")
-        self.layer, self.head_size, heads = layer, head_size, width // head_size
+        self.layer, self.layers, self.head_size, heads = layer, layers, head_size, width // head_size
+        self.is_first = layer == 0  # `forward` reads only this, or each layer would be compiled apart
         ranks = Ranks(*ranks) if ranks else Ranks.suggested(width)
 
-        early, late = 1 - layer / layers, layer / max(layers - 1, 1)
-        self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g = (
-            _blend(width, power * early) for power in (0.2, 0.9, 0.7, 0.7, 0.9, 0.2)
-        )
-        ramp, zigzag = torch.linspace(0, 1, width), torch.linspace(-1, 1, head_size).repeat(heads)
-        zigzag = zigzag * zigzag.abs()
-        self.w1, self.w2 = _low_rank(width, ranks.w)
-        self.w0 = _vector(6 * ramp ** (1 + late**0.3) - 5.5 + 2.5 * zigzag)
-        self.a1, self.a2 = _low_rank(width, ranks.a)
-        self.a0 = _vector(0.4 * ramp - 0.39 + 0.3 * zigzag)
+        self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g = (_parameter(1, 1, width) for _ in range(6))
+        self.w1, self.w2, self.w0 = *_low_rank(width, ranks.w), _parameter(1, 1, width)
+        self.a1, self.a2, self.a0 = *_low_rank(width, ranks.a), _parameter(1, 1, width)
         if layer:
             self._add_value_residual(width, ranks.v)
         self.g1, self.g2 = _low_rank(width, ranks.g)
-        self.k_k = _vector(0.76 - 0.1 * ramp)
-        self.k_a = _vector(torch.full((width,), 1.02))
-        self.r_k = nn.Parameter(torch.full((heads, head_size), -0.04))
-        self.receptance, self.key, self.value, self.output = (_linear(width, width, x) for x in (0.5, 0.05, 0.5, 0))
+        self.k_k, self.k_a, self.r_k = _parameter(1, 1, width), _parameter(1, 1, width), _parameter(heads, head_size)
+        self.receptance, self.key, self.value, self.output = (nn.Linear(width, width, bias=False) for _ in range(4))
         self.ln_x = nn.GroupNorm(heads, width, eps=64e-5)  # holds what `time_mix` applies, and is never called
+        _initial.time_mix(self)
 
     def _add_value_residual(self, width: int, rank: int) -> None:
-        self.v1, self.v2 = _low_rank(width, rank)
-        self.v0 = _vector(torch.linspace(0.93, 0.53, width))
+        self.v1, self.v2, self.v0 = *_low_rank(width, rank), _parameter(1, 1, width)
+        _initial.value_residual(self)
+
+    def reset_parameters(self) -> None:
+        _initial.time_mix(self)
 
     def forward(
         self,
@@ -78,25 +74,22 @@ class TimeMix(nn.Module):
         """From `[B, T, C]` tokens and layer 0's values, to the output, those values, `wkv` and `last`."""
         mix = torch.cat([self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g]).flatten(1)
         (xr, xw, xk, xv, xa, xg), last = _shift(x, mix, last, sequences)
-        projections = {
-            "r": lambda: self.receptance(xr),
-            "w": lambda: (xw @ self.w1).tanh() @ self.w2,
-            "k": lambda: self.key(xk),
-            "v": lambda: self.value(xv),
-            "rate": lambda: xa @ self.a1 @ self.a2,
-            "g": lambda: (xg @ self.g1).sigmoid() @ self.g2,
+        tokens = {
+            "r": self.receptance(xr),
+            "w": (xw @ self.w1).tanh() @ self.w2,
+            "k": self.key(xk),
+            "v": self.value(xv),
+            "rate": xa @ self.a1 @ self.a2,
+            "g": (xg @ self.g1).sigmoid() @ self.g2,
         }
         vectors = [self.w0, self.a0, self.k_k, self.k_a, self.r_k, self.ln_x.weight, self.ln_x.bias]
-        if self.layer:
-            projections["v_gate"] = lambda: xv @ self.v1 @ self.v2
-            vectors.append(self.v0)
-        tokens = side_by_side(projections, x, large=("r", "k", "v"))
-        if not self.layer:
+        if self.is_first:
             v_first = tokens["v"]
         elif v_first is None:
             raise TypeError(f"v_first is None, but layer {self.layer} needs what layer 0 returned")
         else:
-            tokens["v_first"] = v_first
+            tokens |= {"v_first": v_first, "v_gate": xv @ self.v1 @ self.v2}
+            vectors.append(self.v0)
 
         arguments: dict[str, Any] = {name: t.unflatten(2, self.r_k.shape) for name, t in tokens.items()}
         arguments["weights"] = TimeMixWeights(*[vector.view(self.r_k.shape) for vector in vectors])
@@ -115,8 +108,12 @@ class ChannelMix(nn.Module):
         super().__init__()
         _check_place(layer, layers)
         hidden = hidden or 4 * width
-        self.x_k = _blend(width, (1 - layer / layers) ** 4)
-        self.key, self.value = _linear(width, hidden, 0.5), _linear(hidden, width, 0)
+        self.layer, self.layers, self.x_k = layer, layers, _parameter(1, 1, width)
+        self.key, self.value = nn.Linear(width, hidden, bias=False), nn.Linear(hidden, width, bias=False)
+        _initial.channel_mix(self)
+
+    def reset_parameters(self) -> None:
+        _initial.channel_mix(self)
 
     def forward(self, x: Tensor, last: Any = None, **sequences: Any) -> tuple[Tensor, Any]:
         """From `[B, T, C]` tokens to the output and `last`."""
@@ -141,6 +138,11 @@ class Block(nn.Module):
         self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.ln0 = nn.Identity() if layer else nn.LayerNorm(width)
         self.att, self.ffn = att, ChannelMix(width, layer, layers, hidden)
+
+    def reset_parameters(self) -> None:
+        for part in self.children():
+            if hasattr(part, "reset_parameters"):
+                part.reset_parameters()  # type: ignore[operator]
 
     def forward(
         self,
@@ -184,20 +186,9 @@ def _check_place(layer: int, layers: int) -> None:
         raise ValueError(f"layer is {layer}, but must be from 0 to one less than layers, which is {layers}")
 
 
-def _vector(values: Tensor) -> nn.Parameter:
-    return nn.Parameter(values.view(1, 1, -1))
-
-
-def _blend(width: int, power: float) -> nn.Parameter:
-    return _vector(1 - (torch.arange(width) / width) ** power)
+def _parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape))
 
 
 def _low_rank(width: int, rank: int) -> tuple[nn.Parameter, nn.Parameter]:
-    up = nn.init.orthogonal_(torch.empty(rank, width), 0.1 * max(rank / width, 1) ** 0.5)
-    return nn.Parameter(torch.zeros(width, rank)), nn.Parameter(up)
-
-
-def _linear(inputs: int, outputs: int, spread: float) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs, bias=False)
-    nn.init.uniform_(linear.weight, -spread / inputs**0.5, spread / inputs**0.5)
-    return linear
+    return _parameter(width, rank), _parameter(rank, width)

@@ -15,7 +15,7 @@ from .. import token_shift
 from .._arrays.torch.tensors import is_unobserved
 from .._core.checks import INTEGER_TYPES
 from .._core.values import host_integers
-from . import _checkpoint, _generate
+from . import _checkpoint, _generate, _initial
 from ._layers import Block, Ranks, working_dtype
 from ._state import InPlace, State, check_pool, check_state, check_uncast
 
@@ -44,14 +44,33 @@ class RWKV7(nn.Module):
         self.blocks = nn.ModuleList(blocks)
         self.ln_out = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocab_size, bias=False)
+        _initial.whole_model(self)
 
-        nn.init.uniform_(self.emb.weight, -1e-4, 1e-4)
-        nn.init.orthogonal_(self.head.weight, 0.5 * max(vocab_size / width, 1) ** 0.5)
-        for layer, block in enumerate(blocks):
-            nn.init.constant_(block.att.ln_x.weight, ((layer + 1) / layers) ** 0.7)
-            nn.init.orthogonal_(block.att.key.weight, 0.1)
-            for linear in block.att.receptance, block.att.value, block.ffn.key:
-                nn.init.orthogonal_(linear.weight)
+    @property
+    def vocab_size(self) -> int:
+        """The rows of `emb`, which may have grown."""
+        weight = getattr(self.emb, "weight", None)
+        return weight.shape[0] if isinstance(weight, Tensor) and weight.dim() == 2 else self._vocab_size
+
+    @vocab_size.setter
+    def vocab_size(self, size: int) -> None:
+        """For an `emb` that has been replaced by something with no such matrix."""
+        self._vocab_size = size
+
+    def reset_parameters(self) -> None:
+        """Give every parameter its initial value, as a model from the meta device needs after `to_empty`."""
+        for part in *self.blocks, self.ln_out:
+            part.reset_parameters()  # type: ignore[operator]
+        _initial.whole_model(self)
+
+    def parameter_groups(self, rate: float, weight_decay: float) -> list[dict[str, Any]]:
+        """For an optimiser, as in RWKV-LM: only matrices named `.weight` decay, and `att.w0` has twice the rate."""
+        groups: dict[tuple[float, float], list[Tensor]] = {}
+        for name, x in self.named_parameters():
+            if x.requires_grad:
+                is_matrix = name.endswith(".weight") and x.dim() >= 2
+                groups.setdefault((rate * (1 + name.endswith(".w0")), weight_decay * is_matrix), []).append(x)
+        return [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Any = "cpu", dtype: torch.dtype | None = None) -> RWKV7:
