@@ -1,11 +1,13 @@
 """`generate` and `stream`."""
 
+import numpy as np
 import pytest
 import torch
 from models import VOCABULARY, random_model, random_tokens
-from torch_cases import assert_close, on_each_device
+from torch_cases import on_each_device
 
 from wkv7cupy.nn import _generate
+from wkv7cupy.nn._sampler import Sampler
 
 PROMPTS = [random_tokens(length, seed=length).tolist() for length in (3, 1, 12, 4, 2)]
 
@@ -65,15 +67,37 @@ def test_from_a_shared_state_and_on_a_small_pool(device):
     assert model.generate(PROMPTS, 3, temperature=0, state=model([PROMPTS[2]])[1], pool_dtype=torch.float16) == want
 
 
-@pytest.mark.gpu
-def test_the_graph_gives_the_logits_of_eager_steps_under_autocast():
-    model = random_model("cuda", width=256, head_size=64)
-    with torch.autocast("cuda", torch.bfloat16):
-        pools = [model.new_pool(3) for _ in range(2)]
-    replayed = _generate.Replayed(lambda tokens: model.advance(tokens, pools[0]))
-    for tokens in random_tokens(20, 3, 1, device="cuda"):
-        with torch.autocast("cuda", torch.bfloat16):
-            assert_close([replayed(tokens), *pools[0]], [model.advance(tokens, pools[1]), *pools[1]], 1e-2)
+@on_each_device
+def test_a_list_has_a_state_for_each_prompt(device):
+    model = random_model(device)
+    want = model.generate([prompt * 2 for prompt in PROMPTS], 3, temperature=0)
+    assert model.generate(PROMPTS, 3, temperature=0, state=[model([prompt])[1] for prompt in PROMPTS]) == want
+
+
+@on_each_device
+def test_neither_the_default_dtype_nor_the_kind_of_seed_matters(device):
+    model = random_model(device)
+    want = model.generate(PROMPTS, 4, seed=3, top_p=0.9)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert model.generate(PROMPTS, 4, seed=np.int64(3), top_p=0.9) == want
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_with_no_seed_pytorchs_decides():
+    model, replies = random_model(), []
+    for seed in 1, 1, 2:
+        torch.manual_seed(seed)
+        replies.append(model.generate(PROMPTS, 5))
+    assert replies[0] == replies[1] != replies[2] != model.generate(PROMPTS, 5)
+
+
+@on_each_device
+@pytest.mark.parametrize(("tokens", "top_p", "kept"), [(4, 0.5, 2), (10, 0.3, 3), (10, 0.7, 7), (3, 0.34, 2)])
+def test_top_p_keeps_the_fewest_tokens_that_reach_it(device, tokens, top_p, kept):
+    logits = torch.zeros(2000, tokens, device=device)
+    assert len(Sampler(1, top_p, 0, logits.device)(logits).unique()) == kept
 
 
 @on_each_device
@@ -91,7 +115,7 @@ def test_the_graph_gives_the_logits_of_eager_steps_under_autocast():
 )
 def test_tokens_are_drawn_as_often_as_they_should_be(device, temperature, top_p, weights):
     logits = torch.tensor([2.0, 4, 1, 3], device=device).log().expand(40_000, 4) + 50
-    counts = _generate.Sampler(temperature, top_p, 0, logits.device)(logits).flatten().bincount(minlength=4).cpu()
+    counts = Sampler(temperature, top_p, 0, logits.device)(logits).flatten().bincount(minlength=4).cpu()
     assert (counts / 40_000).tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=0.01)
     assert (counts > 0).tolist() == [weight > 0 for weight in weights]
 
@@ -124,6 +148,9 @@ def test_nothing_to_do():
         ({"top_p": 2}, "top_p is 2"),
         ({"stop": 0}, r"stop.*must be \[T\] token ids"),
         ({"stop": ["\n"]}, "stop.*must hold integers"),
+        ({"stop": b"\n\n"}, "stop is b.*but must be a list of token ids"),
+        ({"seed": 1.5}, "seed is 1.5"),
+        ({"state": [None]}, r"state\[0\] is a NoneType"),
         ({"stop": [-1]}, "stop holds -1"),
     ],
 )

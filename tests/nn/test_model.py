@@ -192,6 +192,8 @@ def test_a_state_survives_a_default_load():
         (lambda pool: {"pool": pool._replace(wkv=pool.wkv[:2])}, r"pool.wkv has shape \(2, 2, 3, 8, 8\)"),
         (lambda pool: {"pool": pool._replace(ffn_last=pool.ffn_last[:, :1])}, "pool.ffn_last has shape"),
         (lambda pool: {"pool": pool._replace(wkv=pool.wkv.double())}, "pool.wkv has dtype torch.float64"),
+        (lambda pool: {"pool": pool._replace(ffn_last=pool.att_last)}, "are one memory"),
+        (lambda pool: {"pool": pool._replace(wkv=pool.wkv[:1].expand_as(pool.wkv))}, "one memory for all layers"),
         (lambda pool: {"pool": pool._replace(wkv=pool.wkv.to("meta"))}, "pool.wkv is on meta"),
         (lambda pool: {"pool": pool._replace(wkv=torch.zeros(3, 2, 3, 8, 9)[..., :8])}, "pool.wkv.*contiguous"),
     ],

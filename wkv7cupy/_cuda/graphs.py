@@ -7,13 +7,11 @@ Python must not run, so the destructor here is the C function that releases a lo
 from __future__ import annotations
 
 import ctypes
-import functools
-import sys
 import threading
 from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
-from . import threads
+from . import driver, threads
 
 _NO_DESTRUCTOR_SYNC, _MOVE = 1, 1  # CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, CU_GRAPH_USER_OBJECT_MOVE
 
@@ -27,13 +25,13 @@ _kept: dict[int, list[Any]] = {}  # by the capture's number
 def keep(stream: int, arrays: Any) -> None:
     """`stream` is being captured, and its device is current."""
     status, capture, graph = c_int(), c_uint64(), c_void_p()
-    _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(capture), byref(graph), None, None)
+    driver.call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(capture), byref(graph), None, None)
     if capture.value not in _kept:
         _kept[capture.value] = []
         lock, guard = _new_lock(), c_void_p()
         _acquire(lock, True)
-        _call("cuUserObjectCreate", byref(guard), c_void_p(lock), _release, 1, _NO_DESTRUCTOR_SYNC)
-        _call("cuGraphRetainUserObject", graph, guard, 1, _MOVE)
+        driver.call("cuUserObjectCreate", byref(guard), c_void_p(lock), _release, 1, _NO_DESTRUCTOR_SYNC)
+        driver.call("cuGraphRetainUserObject", graph, guard, 1, _MOVE)
         threads.start(threading.Thread(target=_drop_when_released, args=(lock, capture.value), daemon=True))
     _kept[capture.value].extend(arrays)
 
@@ -41,13 +39,3 @@ def keep(stream: int, arrays: Any) -> None:
 def _drop_when_released(lock: int, capture: int) -> None:
     _acquire(lock, True)
     del _kept[capture]
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if error := getattr(_driver(), name)(*arguments):
-        raise RuntimeError(f"{name} failed with CUDA error {error} while a graph was being captured")

@@ -1,75 +1,105 @@
-"""Decoding in a CUDA graph, where a step costs the host one launch and independent products run at once."""
+"""A CUDA graph of PyTorch's work that disturbs nothing else in the process.
+
+`torch.cuda.graph` would take over every thread's random generator, wait for the whole GPU, and capture on a stream that
+others may have too. cuBLAS has one workspace for each stream, so two graphs that may run at once need a stream each.
+"""
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable, Collection, Mapping
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._arrays.torch import private
 from .._arrays.torch.tensors import TENSORS
-
-_MANY_TOKENS = 128
-_capturing = threading.Lock()  # captures share their streams
+from .._cuda import capture, launch, threads
 
 
-@functools.cache
-def _stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
-    """Always the same few, since cuBLAS keeps a workspace for every stream that it has run on."""
-    return torch.cuda.Stream(device)
+class _Site:
+    """Where one graph at a time is captured. PyTorch keeps a stream's workspaces for ever, so sites are used again."""
+
+    def __init__(self, device: int) -> None:
+        self.device, self.stream = device, torch.cuda.ExternalStream(capture.new_stream(), device)
+        self.workspaces = torch.cuda.graph_pool_handle()  # never released, so that they outlive any clearing of caches
+        self.replayed = torch.cuda.Event()
+        self.executable: Any = None
+
+    def clear(self) -> None:
+        self.replayed.synchronize()
+        if executable := self.executable:
+            self.executable = None
+            capture.destroy(executable)
+        with private.allocating_from(self.workspaces, self.device):
+            ones = torch.ones(16, 16, dtype=torch.float16, device=self.device)
+            torch.addmm(ones[0], ones, ones @ ones)  # takes those of cuBLAS and cuBLASLt
+        self.stream.synchronize()
 
 
-def side_by_side(jobs: Mapping[str, Callable[[], Tensor]], like: Tensor, large: Collection[str]) -> dict[str, Tensor]:
-    """Return each job's result. In a graph for inference each is a branch, as a few tokens do not fill a GPU.
+_free_sites: dict[int, list[_Site]] = defaultdict(list)
 
-    With many tokens each of the `large` jobs does, and would only hold the others up. Those then go last, in turn.
 
-    No tensor needs `record_stream`: every branch has joined before its inputs are freed, and a branch reuses its
-    results' memory only after it has forked again.
+class Graph:
+    """`output` is what the function returned, which each replay overwrites."""
+
+    def __init__(self, function: Callable[[], Tensor], device: int) -> None:
+        try:
+            self.site = site = _free_sites[device].pop()
+        except IndexError:
+            self.site = site = _Site(device)
+        memory = torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(site.stream):
+            site.clear()
+            with private.allocating_from(memory, device):
+                weakref.finalize(self, _vacate, site, memory).atexit = False
+                site.executable = capture.capture(site.stream.cuda_stream, lambda: setattr(self, "output", function()))
+        self.output: Tensor
+
+    def replay(self) -> Tensor:
+        """On the current stream."""
+        device = self.site.device
+        try:
+            with launch.current(device):
+                capture.replay(self.site.executable, TENSORS.stream(device))
+        finally:
+            self.site.replayed.record(torch.cuda.current_stream(device))
+        return self.output
+
+
+def try_to_capture(function: Callable[[], Tensor], device: int) -> Graph | None:
+    """Return None if the function cannot be captured, or another thread spoils the capture.
+
+    It runs on a thread of its own, which Ctrl-C cannot leave halfway, and whose stream and modes are nobody else's.
     """
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not TENSORS.is_capturing(like):
-        return {name: job() for name, job in jobs.items()}
-    trunk, results = torch.cuda.current_stream(like.device), {}
-    fork = trunk.record_event()
-    in_turn = large if like.shape[0] * like.shape[1] >= _MANY_TOKENS else ()
-    for name in sorted(jobs, key=in_turn.__contains__):
-        branch = _stream(like.device, "in turn" if name in in_turn else name)
-        branch.wait_event(fork)
-        with torch.cuda.stream(branch):
-            results[name] = jobs[name]()
-        trunk.wait_stream(branch)
-    return results
+    if torch.cuda.get_allocator_backend() != "native":  # the other has no private pools
+        return None
+    result: Future[Graph | None] = Future()
+
+    def work() -> None:
+        graph = None
+        try:
+            with launch.current(device):
+                graph = Graph(function, device)
+        except Exception:
+            pass  # If the function itself is at fault, it will say so again when it is called.
+        finally:
+            result.set_result(graph)
+
+    if not threads.start(threading.Thread(target=work)):
+        return None
+    try:
+        return result.result()
+    except BaseException:
+        result.result()  # or the caller's next wait for the GPU would fail, during the capture
+        raise
 
 
-class Replayed:
-    """Calls a function of one GPU tensor: as it is the first time, which compiles its kernels, and then by a graph.
-
-    Each call may overwrite the result of the one before.
-    """
-
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.function = function
-        self.graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        with torch.cuda.device(x.device):
-            if self.graph is None:
-                result = self.function(x)
-                self.graph = self._capture(x)
-                return result
-            self.input.copy_(x)
-            self.graph.replay()
-            return self.output
-
-    def _capture(self, x: Tensor) -> torch.cuda.CUDAGraph:
-        self.input, graph = x.clone(), torch.cuda.CUDAGraph()
-        with (
-            _capturing,
-            # Weights that autocast has cached are freed when it ends, which a graph may outlive.
-            torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False),
-            torch.cuda.graph(graph, stream=_stream(x.device, "capture"), capture_error_mode="thread_local"),
-        ):
-            self.output = self.function(self.input)
-        return graph
+def _vacate(site: _Site, memory: Any) -> None:
+    """The collector may call this during someone's capture, so it asks nothing of the driver."""
+    private.release_pool(memory, site.device)
+    _free_sites[site.device].append(site)

@@ -6,6 +6,7 @@ pool `slots` and `save_to`) to the operators.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -162,6 +163,14 @@ class Block(nn.Module):
         x = x + out
         out, ffn_last = self.ffn(self.ln2(x), ffn_last, **sequences)
         return x + out, values, State(wkv, att_last, ffn_last) if return_state else None
+
+
+def check_options(att: Any, x: Tensor) -> None:
+    """Refuse now what this layer would refuse only after those before it had written, by a call with no tokens."""
+    if isinstance(att, TimeMix) and (att.kernel != "auto" or not 0 < att.ln_x.eps < math.inf):
+        tokens = x.new_empty(0, 0, 1, att.head_size, dtype=working_dtype(x))
+        weights = TimeMixWeights(*[tokens.new_empty(1, att.head_size)] * 7)
+        time_mix(tokens, tokens, tokens, tokens, tokens, tokens, weights, eps=att.ln_x.eps, kernel=att.kernel)
 
 
 def working_dtype(x: Tensor) -> torch.dtype:

@@ -16,8 +16,12 @@ from .._arrays.torch.tensors import is_unobserved
 from .._core.checks import INTEGER_TYPES
 from .._core.values import host_integers
 from . import _checkpoint, _generate, _initial
-from ._layers import Block, Ranks, working_dtype
-from ._state import InPlace, State, check_pool, check_state, check_uncast
+from ._layers import Block, Ranks, check_options, working_dtype
+from ._rollback import guarded
+from ._runner import Runner, forget
+from ._sampler import Sampler
+from ._sequences import Sequences
+from ._state import InPlace, State, check_pool, check_state, check_uncast, joined
 
 
 class RWKV7(nn.Module):
@@ -95,10 +99,10 @@ class RWKV7(nn.Module):
             state: one for each sequence, or one for all. None is zeros. It is left as it is, and has a gradient.
             mask, cu_seqlens, return_state: as for `wkv7`. A masked token's logits mean nothing.
         """
-        x, states = self._embed(tokens), [None] * self.layers
-        if state is not None:
-            states = self._split(state, len(x) if cu_seqlens is None else len(cu_seqlens) - 1)
-        x, states = self._through_blocks(x, states, return_state, mask=mask, cu_seqlens=cu_seqlens)
+        x = self._embed(tokens)
+        sequences = Sequences(mask, cu_seqlens).placed(x)
+        states = [None] * self.layers if state is None else self._split(state, sequences.count_in(x))
+        x, states = self._through_blocks(x, states, return_state, sequences)
         return self.head(x), State(*[torch.stack(parts) for parts in zip(*states)]) if return_state else None
 
     def new_pool(self, slots: int, dtype: torch.dtype = torch.float32) -> State:
@@ -125,18 +129,16 @@ class RWKV7(nn.Module):
         """Read `[B, T]` tokens, update the pool in place, and return the logits after each sequence's last token.
 
         They are `[sequences, vocab]`, or with `every_token` `[B, T, vocab]`. The other arguments are those of
-        `wkv7cupy.advance`.
+        `wkv7cupy.advance`. If the call fails, the pool is as it was, or the error says that its slots now hold NaN.
         """
         check_pool(pool, self.new_pool(0))
         check_uncast(self)
-        x, pools = self._embed(tokens), [[InPlace(part[layer]) for part in pool] for layer in range(self.layers)]
-        x, _ = self._through_blocks(x, pools, False, mask=mask, cu_seqlens=cu_seqlens, slots=slots, save_to=save_to)
-        if every_token:
-            return self.head(x)
-        if mask is None and cu_seqlens is None and x.shape[1]:
-            return self.head(x[:, -1])
-        _, last = token_shift(x, torch.zeros(1, self.width, device=x.device), mask=mask, cu_seqlens=cu_seqlens)
-        return self.head(last)
+        pool = State(*pool)
+        x = self._embed(tokens)
+        sequences = Sequences(mask, cu_seqlens, slots, save_to).placed(x, pool.wkv.shape[1])
+        for block in self.blocks:
+            check_options(block.att, x)
+        return guarded(partial(self._advance, x, pool, sequences, every_token), pool, sequences.count_in(x), sequences)
 
     def stream(
         self,
@@ -147,27 +149,28 @@ class RWKV7(nn.Module):
         top_p: float = 1.0,
         stop: Iterable[int] = (),
         seed: int | None = None,
-        state: State | None = None,
+        state: State | Sequence[State] | None = None,
         pool_dtype: torch.dtype = torch.float32,
     ) -> Iterator[tuple[int, int]]:
         """Continue lists of token ids. Yield the number of a prompt and its next token, as each is drawn.
 
         Args:
             temperature: 0 takes the likeliest token.
-            top_p: draw from the likeliest tokens that together have this probability.
+            top_p: draw from the fewest likeliest tokens whose chances, after the temperature, reach this.
             stop: tokens that end a reply, and are left out of it.
-            seed: None draws from PyTorch's own generator.
-            state: what comes before the prompts: one for each, or one for all.
+            seed: None takes one from PyTorch's own generator.
+            state: what comes before the prompts: a `State` of one sequence for all or of one for each, or a list.
         """
-        sampler = _generate.Sampler(temperature, top_p, seed, self.ln_out.weight.device)
+        sampler = Sampler(temperature, top_p, seed, self.ln_out.weight.device)
         rows = [self._ids(f"prompts[{number}]", prompt).cpu() for number, prompt in enumerate(prompts)]
-        pool = self.new_pool(len(rows), pool_dtype)
-        if state is not None:
-            self._check_start(state, len(rows))
-            for part, start in zip(pool, state):
-                part.copy_(start.detach())
+        _generate.check(rows, max_new_tokens)
+        if isinstance(stop, (str, bytes, bytearray, memoryview)):
+            raise TypeError(f"stop is {stop!r}, but must be a list of token ids, each of which ends a reply by itself")
         stops = set(self._ids("stop", list(stop) if isinstance(stop, Iterable) else stop).tolist())
-        return _generate.stream(partial(self.advance, pool=pool), rows, max_new_tokens, sampler, stops)
+        start = None if state is None else joined(state, self.new_pool(0))
+        if start is not None:
+            self._check_start(start, len(rows))
+        return _generate.stream(Runner(self, len(rows), pool_dtype, start), rows, max_new_tokens, sampler, stops)
 
     def generate(
         self,
@@ -189,14 +192,26 @@ class RWKV7(nn.Module):
             replies[number].append(token)
         return replies
 
-    def _through_blocks(self, x: Tensor, states: list, return_state: bool, **sequences: Any) -> tuple[Tensor, Any]:
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        forget(self)  # a model that moves leaves no graphs behind
+        return super()._apply(*arguments, **options)
+
+    def _advance(self, x: Tensor, pool: State, sequences: Sequences, every_token: bool) -> Tensor:
+        pools = [[InPlace(part[layer]) for part in pool] for layer in range(self.layers)]
+        x, _ = self._through_blocks(x, pools, False, sequences)
+        if every_token:
+            return self.head(x)
+        if sequences.mask is None and sequences.cu_seqlens is None and x.shape[1]:
+            return self.head(x[:, -1])
+        unmixed = x.new_zeros(1, self.width, dtype=torch.float32)
+        return self.head(token_shift(x, unmixed, mask=sequences.mask, cu_seqlens=sequences.cu_seqlens)[1])
+
+    def _through_blocks(self, x: Tensor, states: list, return_state: bool, sequences: Sequences) -> tuple[Tensor, Any]:
         v_first, finals, recompute = None, [], self.recompute and torch.is_grad_enabled()
-        for layer, (block, state) in enumerate(zip(self.blocks, states)):
+        for block, state in zip(self.blocks, states):
             run: Any = partial(checkpoint, block, use_reentrant=False) if recompute else block
-            x, v_first, final = run(x, v_first, state, return_state=return_state, **sequences)
+            x, v_first, final = run(x, v_first, state, return_state=return_state, **sequences.given())
             finals.append(final)
-            if layer == 0:  # It has validated those on the host. The other layers need not upload them again.
-                sequences = {name: _beside(x, name, given) for name, given in sequences.items() if given is not None}
         return self.ln_out(x), finals
 
     def _embed(self, tokens: Any) -> Tensor:
@@ -225,10 +240,3 @@ class RWKV7(nn.Module):
         self._check_start(state, sequences)
         wkv, *lasts = state
         return list(zip(wkv.unbind(), *[last.expand(-1, sequences, -1).unbind() for last in lasts]))
-
-
-def _beside(x: Tensor, name: str, given: Any) -> Tensor:
-    """A mask or indices, on the device of `x`."""
-    if not isinstance(given, Tensor):
-        return torch.tensor(given, dtype=torch.int64, device=x.device)
-    return given.bool() if name == "mask" else given.to(x.device)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._arrays.torch.tensors import is_unobserved
 from .._core.indices import check_pool_strides
 from .._core.values import type_name
 
@@ -56,6 +57,19 @@ def check_pool(pool: State, like: State) -> None:
             raise TypeError(f"pool.{field} has dtype {x.dtype}, but must be float32, float16 or bfloat16")
         if not torch.compiler.is_compiling():
             check_pool_strides(f"pool.{field}", x.shape[1:], x.stride()[1:])
+            if len(x) > 1 and x.numel() and not x.stride(0):
+                raise ValueError(f"pool.{field} has one memory for all layers, but a pool is updated in place")
+    if is_unobserved(pool) and pool[1].numel() and pool[1].data_ptr() == pool[2].data_ptr():
+        raise ValueError("pool.att_last and pool.ffn_last are one memory, but a pool is updated in place")
+
+
+def joined(states: Any, like: State) -> State:
+    """A `State`, from one or from a list of them."""
+    if not isinstance(states, (tuple, list)) or not states or torch.is_tensor(states[0]):
+        return states
+    for number, each in enumerate(states):
+        check_state(f"state[{number}]", each, like)
+    return State(*[torch.cat(parts, 1) for parts in zip(*states)])
 
 
 def check_uncast(model: Any) -> None:
