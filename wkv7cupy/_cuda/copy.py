@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .arguments import Launch
+from .arguments import Launch, Place
 from .program import program
 
 # In the order of `Type` in the kernel.
@@ -29,3 +29,10 @@ def copy(
     for axis, (length, stride) in enumerate(axes):
         constants |= {f"shape{axis}": length, f"strides{axis}": stride}
     return Launch(PROGRAM, blocks, constants)
+
+
+def zeros(floats: Place) -> Launch:
+    """Clear an array of the workspace."""
+    return copy((floats.size // 4,), (0,), "float32", "float32", terms=0)._replace(
+        places=(floats._replace(field="target"),)
+    )

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from ..._core.plan import Plan, ceil_div, lay_out
 from ..._cuda.arguments import Launch, Place
-from ..._cuda.copy import copy
+from ..._cuda.copy import zeros
 from ..._cuda.device import Device
 from ..._cuda.program import Program
 from ..sums import add_up, sum_program
@@ -46,23 +46,66 @@ def kept(problem: Problem) -> dict[str, int]:
     return wkv7.kept(problem.recurrence()) | {"y": _token_bytes(problem)}
 
 
-class _Planner(wkv7.Planner):
+def _constants(mix: Problem) -> dict[str, float]:
+    """The numbers that a `MixCall` adds to a `Call`."""
+    return {"eps": mix.eps, "wide_weights": mix.weight_dtype != mix.dtype}
+
+
+def _choose_kernels(mix: Problem, device: Device, serving: bool) -> wkv7.Kernels:
+    plain = wkv7.choose_kernels(mix.recurrence(), device, serving)
+    only_steps = 0 < mix.length <= plain.longest_stepped
+    # The scan promises the same bits in prefill and in decoding, so it rounds the operands in both.
+    steps_fused = only_steps and mix.size <= LARGEST_STEPPED_HEAD and mix.kernel != SCAN.name
+    if steps_fused or (plain.family is TILE and FUSED.supports(mix.size, mix.dtype)):
+        return plain._replace(family=FUSED, stepper=FUSED_STEPPER, constants=_constants(mix))
+    return plain
+
+
+class _Planner:
+    """Puts the time mix's launches and arrays among those of the `core`, which plans the recurrence."""
+
     def __init__(self, mix: Problem, device: Device, serving: bool = False) -> None:
-        super().__init__(mix.recurrence(), device, serving)
-        self.mix, self.saved, self.y = mix, self.use_saved(), lay_out("saved", kept(mix))[0][-1]
-        self.constants |= {"eps": mix.eps, "wide_weights": mix.weight_dtype != mix.dtype}
-        # The scan promises the same bits in prefill and in decoding, so it rounds the operands in both.
-        steps_fused = self.only_steps() and mix.size <= LARGEST_STEPPED_HEAD and mix.kernel != SCAN.name
-        self.fused = steps_fused or (self.family is TILE and FUSED.supports(mix.size, mix.dtype))
+        self.mix, self.device = mix, device
+        self.core = wkv7.Planner(mix.recurrence(), device, serving, _choose_kernels(mix, device, serving))
+        self.fused, self.build = self.core.family is FUSED, self.core.build
+        self.saved, self.y = self.core.use_saved(), lay_out("saved", kept(mix))[0][-1]
+
+    def forward(self, saves: bool) -> Plan:
         if self.fused:
-            self.family, self.stepper = FUSED, FUSED_STEPPER
-            self.places += (self.y,)
+            self.core.share(self.y)
+            self.core.forward()
+        else:
+            self.separate_forward(saves)
+        return self.core.plan()
+
+    def backward(self) -> Plan:
+        mix, (shares, terms) = self.mix, self.fused_backward() if self.fused else self.separate_backward()
+        totals, width = [f"d{name}" for name in WEIGHTS], mix.heads * mix.size
+        self.core.add(*add_up(shares, terms, totals, width, mix.dtype, mix.weight_dtype != mix.dtype))
+        return self.core.plan()
+
+    def reserve_shares(self, terms: int) -> Place:
+        return self.core.reserve(shares=terms * len(WEIGHTS) * self.mix.heads * self.mix.size * 4)[0]
+
+    def fused_backward(self) -> tuple[Place, int]:
+        """Each job has a share. Among a packed batch's segments some numbers go unused, so those start as zeros."""
+        core, (program,) = self.core, FUSED.backward(self.build, self.core.alone)
+        core.share(self.y)
+        core.start_segments([program], adjoint=True)
+        split, relay = core.start_relay(program)
+        sparse = self.mix.packed and split.split_jobs
+        terms = self.mix.sequences if self.mix.packed and not sparse else split.jobs
+        shares = self.reserve_shares(terms)
+        if sparse:
+            core.add(zeros(shares))
+        core.launch_jobs(program, split.jobs, split, *relay, shares)
+        return shares, terms
 
     def make_room(self, *others: str) -> tuple[Place, ...]:
         """Point WKV7's kernels at operands in the workspace, and return the places under the small kernels' names."""
         names = ("w", "k", *["v"] * self.mix.residual, "a", "b", *others)
-        places = self.reserve(**dict.fromkeys(names, _token_bytes(self.mix)))
-        self.places += places
+        places = self.core.reserve(**dict.fromkeys(names, _token_bytes(self.mix)))
+        self.core.share(*places)
         return tuple(place._replace(field=f"made_{place.field}") for place in places)
 
     def strips(self, program: Program) -> int:
@@ -73,69 +116,41 @@ class _Planner(wkv7.Planner):
 
     def launch_small(self, program: Program, places: tuple[Place, ...], strips: int | None = None) -> None:
         strips = self.strips(program) if strips is None else strips
-        constants = self.constants | {"tokens": self.mix.batch * self.mix.length, "strips": strips}
+        constants = self.core.constants(self.core.split) | _constants(self.mix)
+        constants |= {"tokens": self.mix.batch * self.mix.length, "strips": strips}
         if blocks := ceil_div(strips * self.mix.heads * dict(program.defines)["LANES"], program.threads):
-            self.launches.append(Launch(program, blocks, constants, places))
+            self.core.add(Launch(program, blocks, constants, places))
 
-    def run_forward(self, saves: bool) -> None:
-        if self.fused:
-            return self.forward()
+    def separate_forward(self, saves: bool) -> None:
         made, y = self.make_room(), self.y if saves else Place("y", "out")
-        made += self.reserve(bonus=self.mix.batch * self.mix.length * self.mix.heads * 4)
-        self.places += (y,)
+        made += self.core.reserve(bonus=self.mix.batch * self.mix.length * self.mix.heads * 4)
+        self.core.share(y)
         self.launch_small(_small("operands", self.build), made)
-        self.forward()
+        self.core.forward()
         self.launch_small(_small("output", self.build), (*made, y))
-
-    def run_backward(self) -> None:
-        shares, terms = self.fused_backward() if self.fused else self.separate_backward()
-        totals, width = [f"d{name}" for name in WEIGHTS], self.mix.heads * self.mix.size
-        self.launches += add_up(shares, terms, totals, width, self.mix.dtype, self.constants["wide_weights"])
-
-    def reserve_shares(self, terms: int) -> Place:
-        return self.reserve(shares=terms * len(WEIGHTS) * self.mix.heads * self.mix.size * 4)[0]
-
-    def fused_backward(self) -> tuple[Place, int]:
-        """Each job has a share. Among a packed batch's segments some numbers go unused, so those start as zeros."""
-        self.backward(recomputes=False)
-        if not self.launches:
-            return self.reserve_shares(0), 0
-        last, sparse = self.launches.pop(), self.mix.packed and self.split.split_jobs
-        terms = self.mix.sequences if self.mix.packed and not sparse else last.constants["jobs"]
-        shares = self.reserve_shares(terms)
-        if sparse:
-            zeros = copy((shares.size // 4,), (0,), "float32", "float32", terms=0)
-            self.launches.append(zeros._replace(places=(shares._replace(field="target"),)))
-        self.launches.append(last._replace(places=(*last.places, shares)))
-        return shares, terms
 
     def separate_backward(self) -> tuple[Place, int]:
         gradients = _small("gradients", self.build)
         made, strips = self.make_room("dy"), self.strips(gradients)
-        shares, rest = self.reserve_shares(strips), (Place("da", "drate"), *self.reserve(db=_token_bytes(self.mix)))
-        self.places += rest
+        shares = self.reserve_shares(strips)
+        rest = Place("da", "drate"), *self.core.reserve(db=_token_bytes(self.mix))
+        self.core.share(*rest)
         self.launch_small(_small("operands", self.build, backward=True), (*made, self.y, shares), strips)
-        self.backward(recomputes=not self.saved)
+        self.core.backward(recomputes=not self.saved)
         self.launch_small(gradients, (*rest, shares), strips)
         return shares, strips
 
 
 @lru_cache(maxsize=1024)
 def forward(problem: Problem, device: Device, saves: bool) -> Plan:
-    planner = _Planner(problem, device)
-    planner.run_forward(saves)
-    return planner.plan()
+    return _Planner(problem, device).forward(saves)
 
 
 @lru_cache(maxsize=1024)
 def backward(problem: Problem, device: Device, saves: bool) -> Plan:
-    planner = _Planner(problem, device)
-    planner.run_backward()
-    return planner.plan()
+    return _Planner(problem, device).backward()
 
 
 @lru_cache(maxsize=1024)
 def advance(problem: Problem, device: Device, saves: bool) -> Plan:
-    planner = _Planner(problem, device, serving=True)
-    planner.run_forward(saves=False)
-    return planner.plan()
+    return _Planner(problem, device, serving=True).forward(saves=False)

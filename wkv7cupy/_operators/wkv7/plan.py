@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..._core.plan import Plan, ceil_div, lay_out
 from ..._cuda.arguments import Launch, Place
@@ -13,7 +14,7 @@ from .family import Build, Family
 from .problem import DECAY_FORMS, Problem
 from .scan import SCAN
 from .split import Split, choose_relay, choose_split, unsplit
-from .step import STEPPER, most_tokens
+from .step import STEPPER, Stepper, most_tokens
 from .tile import TILE
 
 FAMILIES = (SCAN, TILE)
@@ -69,24 +70,34 @@ def kept(problem: Problem) -> dict[str, int]:
     return expected_family(problem).kept(problem)
 
 
+class Kernels(NamedTuple):
+    """What runs a call's recurrence."""
+
+    family: Family
+    build: Build
+    longest_stepped: int  # the stepper takes the sequences of up to so many tokens
+    stepper: Stepper = STEPPER
+    constants: Mapping[str, float] = {}  # for the fields that these kernels' argument has beyond a `Call`
+
+
+def choose_kernels(problem: Problem, device: Device, serving: bool = False) -> Kernels:
+    longest_stepped = longest_served_step(problem, device) if serving else 0
+    build = Build(problem.size, problem.dtype, device.capability)
+    return Kernels(choose_family(problem, device, longest_stepped), build, longest_stepped)
+
+
 class Planner:
     """Collects the launches of one call, and the arrays that they share."""
 
-    def __init__(self, problem: Problem, device: Device, serving: bool = False) -> None:
-        self.problem, self.device, self.serving, self.stepper = problem, device, serving, STEPPER
-        self.longest_stepped = longest_served_step(problem, device) if serving else 0
-        self.family = choose_family(problem, device, self.longest_stepped)
-        self.build = Build(problem.size, problem.dtype, device.capability)
+    def __init__(self, problem: Problem, device: Device, serving: bool = False, kernels: Kernels | None = None) -> None:
+        self.problem, self.device, self.serving = problem, device, serving
+        self.kernels = kernels or choose_kernels(problem, device, serving)
+        self.family, self.build = self.kernels.family, self.kernels.build
+        self.longest_stepped = self.kernels.longest_stepped
         self.split = unsplit(problem)
         self.alone = problem.sequences * problem.heads <= device.multiprocessors
-        self.constants = {
-            **{name: getattr(problem, name) for name in ("length", "heads", "sequences", "reverse", "every")},
-            "decay": DECAY_FORMS.index(problem.decay),
-            "wide_w": problem.w_dtype != problem.dtype,
-            "pool_type": ELEMENT_TYPES.index(problem.state_dtype),
-            "transposed": problem.transposed,
-        }
         self.places: tuple[Place, ...] = ()
+        self.relay_places: tuple[Place, ...] = ()
         self.launches: list[Launch] = []
         self.workspace_bytes = 0
 
@@ -97,13 +108,37 @@ class Planner:
         places, self.workspace_bytes = lay_out("workspace", arrays, self.workspace_bytes)
         return places
 
-    def launch(self, program: Program, blocks: int, split: Split | None = None, *places: Place) -> None:
+    def share(self, *places: Place) -> None:
+        """Give these to every later launch of the recurrence."""
+        self.places += places
+
+    def add(self, *launches: Launch) -> None:
+        self.launches += launches
+
+    def constants(self, split: Split) -> dict[str, float]:
+        """The numbers of a `Call`, but for those that describe the caller's arrays."""
+        problem = self.problem
+        return {
+            **{name: getattr(problem, name) for name in ("length", "heads", "sequences", "reverse", "every")},
+            **split._asdict(),
+            "decay": DECAY_FORMS.index(problem.decay),
+            "wide_w": problem.w_dtype != problem.dtype,
+            "longest_stepped": self.longest_stepped,
+            "pool_type": ELEMENT_TYPES.index(problem.state_dtype),
+            "transposed": problem.transposed,
+        }
+
+    def launch(self, program: Program, blocks: int, split: Split, *places: Place, **constants: float) -> None:
         if blocks * self.problem.heads:
-            constants = self.constants | (split or self.split)._asdict()
-            self.launches.append(Launch(program, blocks, constants, self.places + places))
+            self.add(Launch(program, blocks, self.constants(split) | constants, self.places + places))
 
     def launch_jobs(self, program: Program, jobs: int, split: Split | None = None, *places: Place) -> None:
-        self.launch(program, jobs * self.problem.heads * program.slices, split, *places)
+        blocks = jobs * self.problem.heads * program.slices
+        self.launch(program, blocks, split or self.split, *places, **self.kernels.constants)
+
+    def launch_chain(self, jobs: int, adjoint: bool) -> None:
+        chain = _chain(self.problem.size, adjoint)
+        self.launch(chain, jobs * self.problem.heads * chain.slices, self.split)
 
     def divide(self, program: Program, summary: Program | None = None) -> None:
         """Cut sequences into segments if `program` would otherwise leave the GPU idle, and order a packed batch."""
@@ -111,63 +146,68 @@ class Planner:
         if self.family.splits:
             self.split = choose_split(problem, self.device, program, summary, stepped=bool(self.longest_stepped))
         if stretches := self.split.split_jobs * self.split.stretches:
-            self.places += self.reserve(segments=stretches * problem.heads * 2 * problem.size**2 * 4)
+            self.share(*self.reserve(segments=stretches * problem.heads * 2 * problem.size**2 * 4))
         if problem.packed and (self.split.split_jobs or problem.length >= _FEWEST_SCHEDULED_TOKENS):
-            self.places += self.reserve(schedule=self.split.jobs * 8)
-            self.launch(_ORDER, 1)
+            self.share(*self.reserve(schedule=self.split.jobs * 8))
+            self.launch(_ORDER, 1, self.split)
 
     def sweep(self, passes: Sequence[Program], adjoint: bool = False) -> None:
         """Take each of `passes` over all tokens: in segments, or as a relay, where that is faster."""
-        problem, heads = self.problem, self.problem.sequences * self.problem.heads
+        self.start_segments(passes, adjoint)
+        for program in passes:
+            split, places = self.start_relay(program)
+            self.launch_jobs(program, self.swept_jobs(split), split, *places)
+
+    def start_segments(self, passes: Sequence[Program], adjoint: bool) -> None:
+        """If segments pay, find the state from which each starts."""
         summary = self.family.summary(self.build, adjoint)
         # The pass with the fewest blocks leaves the most idle. Among equals, the last takes longest.
         self.divide(min(reversed(passes), key=lambda program: program.slices), summary)
         if segments := self.split.split_jobs:
             self.launch_jobs(summary, segments * self.split.stretches)
-            self.launch_jobs(_chain(problem.size, adjoint), segments)
-        places: tuple[Place, ...] = ()
-        for program in passes:
-            relay = choose_relay(problem, self.device, program)
-            if segments or relay == unsplit(problem):
-                self.launch_jobs(program, self.swept_jobs())
-                continue
-            places = places or self.reserve(relayed=heads * problem.size**2 * 4, arrivals=heads * 4, tickets=4)
-            self.launch(_RELAY, ceil_div(heads, _RELAY.threads), relay, *places)
-            self.launch_jobs(program, relay.jobs, relay, *places)
+            self.launch_chain(segments, adjoint)
 
-    def swept_jobs(self) -> int:
+    def start_relay(self, program: Program) -> tuple[Split, tuple[Place, ...]]:
+        """If a relay pays, reset its tickets. Return the split that `program` runs with, and the relay's places."""
+        problem, heads = self.problem, self.problem.sequences * self.problem.heads
+        relay = choose_relay(problem, self.device, program)
+        if self.split.split_jobs or relay == unsplit(problem):
+            return self.split, ()
+        if not self.relay_places:
+            self.relay_places = self.reserve(relayed=heads * problem.size**2 * 4, arrivals=heads * 4, tickets=4)
+        self.launch(_RELAY, ceil_div(heads, _RELAY.threads), relay, *self.relay_places)
+        return relay, self.relay_places
+
+    def swept_jobs(self, split: Split) -> int:
         """Even an idle block takes its turn. A schedule omits the stepped sequences, and has the empty ones last."""
         if self.longest_stepped and any(place.field == "schedule" for place in self.places):
-            return min(self.split.jobs, self.problem.length // (self.longest_stepped + 1))
-        return self.split.jobs
+            return min(split.jobs, self.problem.length // (self.longest_stepped + 1))
+        return split.jobs
 
     def forward(self) -> None:
         problem = self.problem
         if not self.serving and not problem.packed and problem.length == 1 and problem.kernel != TILE.name:
             self.longest_stepped = 1
         if self.longest_stepped:
-            self.constants["longest_stepped"] = self.longest_stepped
-            self.launch_jobs(self.stepper.program(self.build, problem.state_dtype, problem.transposed), self.split.jobs)
-        if not self.only_steps():
+            step = self.kernels.stepper.program(self.build, problem.state_dtype, problem.transposed)
+            self.launch_jobs(step, self.split.jobs)
+        if not 0 < problem.length <= self.longest_stepped:
             self.sweep([self.family.forward(self.build, self.serving, problem.saving, self.alone)])
-
-    def only_steps(self) -> bool:
-        return 0 < self.problem.length <= self.longest_stepped
 
     def backward(self, recomputes: bool) -> None:
         """If it `recomputes`, nothing of use was saved."""
         kept, passes = self.family.kept(self.problem), self.family.backward(self.build, self.alone)
         if len(passes) > 1:
-            self.places += self.reserve(x=kept["u"])
+            self.share(*self.reserve(x=kept["u"]))
         if recomputes:
-            self.places += self.reserve(**kept)
+            self.share(*self.reserve(**kept))
             passes = (self.family.forward(self.build), *passes)
         self.sweep(passes, adjoint=True)
 
     def use_saved(self) -> bool:
         """Return whether this family is the one for which room was saved."""
-        expected = self.family is expected_family(self.problem)
-        self.places += lay_out("saved", kept(self.problem) if expected else {})[0]
+        expected = self.family.name == expected_family(self.problem).name
+        self.share(*lay_out("saved", kept(self.problem) if expected else {})[0])
         return expected
 
 
@@ -206,5 +246,5 @@ def summarize(problem: Problem, device: Device, saves: bool, adjoint: bool = Fal
     planner.divide(program)
     planner.launch_jobs(program, planner.split.jobs)
     if segments := planner.split.split_jobs:
-        planner.launch_jobs(_chain(problem.size, adjoint), 2 * segments)  # twice the blocks, for the rows of M
+        planner.launch_chain(2 * segments, adjoint)  # twice the blocks, for the rows of M
     return planner.plan()
