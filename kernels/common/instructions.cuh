@@ -7,6 +7,7 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define UNROLL_BY(count) PRAGMA(unroll(count))
+#define OFFSET_OF(type, member) __INTADDR__(&((type*)0)->member)  // NVRTC has no `offsetof`
 #define CAPABILITY (__CUDA_ARCH__ / 10)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL  // the target sm_90a
 #define HAS_WGMMA 1

@@ -1,7 +1,7 @@
 // From the gradients of WKV7's inputs to those of the time mix's, in place. `da` may lie over `drate`.
 #include "mix/strips.cuh"
 
-KERNEL(THREADS, RESIDENT_BLOCKS) mix_gradients(const MixCall call) {
+KERNEL(THREADS, RESIDENT_BLOCKS) mix_gradients(const StripsCall call) {
   Strip strip(call);
   Weights W = read_weights(call, strip.head), dW = {};
   strip.each_token([&](const Token& token, i64) {

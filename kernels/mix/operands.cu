@@ -2,7 +2,7 @@
 // too.
 #include "mix/strips.cuh"
 
-KERNEL(THREADS, RESIDENT_BLOCKS) mix_operands(const MixCall call) {
+KERNEL(THREADS, RESIDENT_BLOCKS) mix_operands(const StripsCall call) {
   Strip strip(call);
   Weights W = read_weights(call, strip.head), dW = {};
   strip.each_token([&](const Token& token, i64 row) {

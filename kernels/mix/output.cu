@@ -1,7 +1,7 @@
 // From WKV7's result, its values and the bonus to `out`, which may lie over y.
 #include "mix/strips.cuh"
 
-KERNEL(THREADS, RESIDENT_BLOCKS) mix_output(const MixCall call) {
+KERNEL(THREADS, RESIDENT_BLOCKS) mix_output(const StripsCall call) {
   Strip strip(call);
   Weights W = read_weights(call, strip.head);
   strip.each_token([&](const Token& token, i64 row) {

@@ -3,18 +3,26 @@
 #pragma once
 #include "mix/equations.cuh"
 
-DEVICE bool is_live(const MixCall& call, i64 token) {
+struct StripsCall : MixCall {
+  // [B, T, H, N]: WKV7's inputs, and the gradient of its result
+  Element *made_w, *made_k, *made_v, *made_a, *made_b, *made_dy;
+  float* bonus;  // [B, T, H]
+  i64 tokens;    // B T
+  int strips;
+};
+
+DEVICE bool is_live(const StripsCall& call, i64 token) {
   if (call.mask && !call.mask[token]) return false;
   if (call.slots) return slot_of(call, sequence_of(call, token)) >= 0;
   return !call.offsets || token < sequence_span(call, call.sequences).begin;
 }
 
 struct Strip {
-  const MixCall& call;
+  const StripsCall& call;
   i64 strip;
   int head;
 
-  DEVICE explicit Strip(const MixCall& call) : call(call) {
+  DEVICE explicit Strip(const StripsCall& call) : call(call) {
     i64 index = (i64(block_index()) * THREADS + thread_index()) / LANES;
     strip = index / call.heads;
     head = index % call.heads;
@@ -43,12 +51,12 @@ struct Strip {
 struct RawValues {
   Raw v, v_first, v_gate;
 
-  DEVICE RawValues(const MixCall& call, const Token& token, bool needs_v = true)
+  DEVICE RawValues(const StripsCall& call, const Token& token, bool needs_v = true)
       : v(token.load(call.v, needs_v)),
         v_first(token.load(call.v_first, call.v_first)),
         v_gate(token.load(call.v_gate, call.v_first)) {}
 
-  DEVICE Channels mixed(const MixCall& call, const Weights& W) const {
+  DEVICE Channels mixed(const StripsCall& call, const Weights& W) const {
     return call.v_first ? mixed_value(widen(v), widen(v_first), widen(v_gate), W) : widen(v);
   }
 };

@@ -44,7 +44,7 @@ def gxx(*arguments):
 @functools.cache
 def runtime():
     sources = [HERE / "scheduler.cpp", HERE / "instructions.cpp"]
-    texts = [file.read_text() for file in [*sources, HERE / "scheduler.h", INSTRUCTIONS]]
+    texts = [file.read_text("utf-8") for file in [*sources, HERE / "scheduler.h", INSTRUCTIONS]]
     path = cache_path("runtime", RUNTIME_OPTIONS, texts)
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
@@ -64,7 +64,7 @@ def library(program, capability):
     path = cache_path(program.name, options, source)
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            Path(folder, "source").write_text(source)
+            Path(folder, "source").write_text(source, "utf-8")  # NVRTC may have changed the locale
             os.replace(f"{folder}/source", path.with_suffix(".cpp"))
             gxx(*options, "-c", path.with_suffix(".cpp"), "-o", f"{folder}/kernel.o")
             gxx(f"{folder}/kernel.o", "-o", f"{folder}/library")

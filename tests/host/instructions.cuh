@@ -8,6 +8,8 @@
 #define UNROLL
 #define ROLLED
 #define UNROLL_BY(count)
+#define OFFSET_OF __builtin_offsetof
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"  // for a struct with a base
 
 using u8 = unsigned char;
 using u16 = unsigned short;

@@ -12,6 +12,7 @@ from host.emulator import Emulator
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from wkv7cupy._cuda.arguments import Launch
 from wkv7cupy._cuda.device import Device
 from wkv7cupy._cuda.program import source
 from wkv7cupy._operators import time_mix
@@ -67,7 +68,8 @@ def survey(machine, launch, problem, arrays):
         steps,
         in_stretches,
     )
-    parameters = launch._replace(program=launch.program._replace(name="schedule_order"), places=()).parameters(arrays)
+    numbers = {name: value for name, value in launch.constants.items() if name not in ("eps", "wide_weights")}
+    parameters = Launch(launch.program._replace(name="schedule_order"), 1, numbers).parameters(arrays)  # a plain `Call`
     parameters += struct.pack("2P6i0P", reach.ctypes.data, visits.ctypes.data, *settings)
     defines = {"HEAD_SIZE": problem.size, "ELEMENT": 1, "THREADS": 256, "SHARED_BYTES": 1024}
     machine.launch(Bounds(tuple(defines.items())), 1, parameters)

@@ -159,6 +159,7 @@ def test_any_plan_launches_only_precompiled_programs_on_legal_grids(given, devic
         for launch in planned.launches:
             assert launch.program in programs(given.size, given.dtype, device.capability)
             assert 0 < launch.blocks < 2**31
+            launch.parameters({})  # which refuses a name that is misspelt or left out
             room = {"saved": saved_bytes(given), "workspace": planned.workspace_bytes}
             ends = dict.fromkeys(room, 0)
             for place in launch.places:

@@ -1,21 +1,20 @@
 """One launch, and the bytes of its argument.
 
-Every kernel takes one struct, whose declaration in the kernel's source is the only list of its fields. They are
-pointers, `i64`, `float`, and `int` or enums. An array `x[2]` is the fields `x0` and `x1`.
+Every kernel takes one struct, whose declaration in the kernel's source is the only list of its fields (`layout.py`).
+A pointer that is not given is null. Every number must be given, except that one named after a pointer, as
+`pool_stride` is after `pool`, may be left out with it.
 """
 
 from __future__ import annotations
 
 import functools
-import re
 import struct
 from array import array
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
-from .program import Program, source
-
-_CODES = {"i64": "q", "float": "f"}
+from .layout import POINTER
+from .program import Program, layout_of
 
 
 class Place(NamedTuple):
@@ -30,26 +29,35 @@ class Place(NamedTuple):
 class Launch(NamedTuple):
     program: Program
     blocks: int
-    constants: Mapping[str, Any]
-    places: tuple[Place, ...] = ()
+    constants: Mapping[str, float]  # each must name a number of the struct
+    places: tuple[Place, ...] = ()  # and each of these a pointer
 
-    def parameters(self, arguments: Mapping[str, int]) -> bytes:
-        """A field gets its place, or else the constant or the argument of its name, or else zero."""
-        codes, values = argument_of(self.program.name), {**arguments, **self.constants}
+    def parameters(self, arguments: Mapping[str, float]) -> bytes:
+        """A field gets its place or its constant, or else the argument of its name.
+
+        All of a call's launches get the same arguments, so those may also name what this struct lacks.
+        """
+        form, values = _form(self.program.name), {**arguments, **self.constants}
+        if not self.constants.keys() <= form.numbers:
+            form.refuse(f"has no number named {', '.join(sorted(self.constants.keys() - form.numbers))}")
         for field, buffer, offset, _ in self.places:
+            if field not in form.pointers:
+                form.refuse(f"has no pointer named {field}")
             base = arguments.get(buffer, 0)
             values[field] = base and base + offset
-        return struct.pack("".join(codes.values()), *[values.get(field, 0) for field in codes])
+        return form.pack(values)
 
-    def bind(self, integers: Mapping[str, int], arrays: Collection[str]) -> Bound:
+    def bind(self, integers: Mapping[str, float], arrays: Collection[str]) -> Bound:
         """Pack all but the addresses of `arrays`."""
-        places, before, pointers = {place.field: place for place in self.places}, "", []
-        for field, code in argument_of(self.program.name).items():
+        form, places, pointers = _form(self.program.name), {place.field: place for place in self.places}, []
+        if mistaken := form.numbers.intersection(arrays) - self.constants.keys():
+            form.refuse(f"takes a number, not an array, for {', '.join(sorted(mistaken))}")
+        for field, word in form.pointers.items():
             _, buffer, offset, _ = places.get(field) or Place(field, field)
             if buffer in arrays:
-                pointers.append((struct.calcsize(before + "0Q") // 8, buffer, offset))
-            before += code
-        return Bound(self.program, self.blocks, array("Q", self.parameters(integers)), tuple(pointers))
+                pointers.append((word, buffer, offset))
+        words = array("Q", self.parameters({**integers, **dict.fromkeys(arrays, 1)}))  # any address but null
+        return Bound(self.program, self.blocks, words, tuple(pointers))
 
 
 class Bound(NamedTuple):
@@ -70,20 +78,42 @@ class Bound(NamedTuple):
 Launches = Sequence[Launch | Bound]
 
 
-@functools.cache
-def argument_of(kernel: str) -> dict[str, str]:
-    text = re.sub(r"//.*", "", source(kernel))
-    (name,) = re.findall(rf"\b{kernel}\(const (\w+) call\)", text)
-    return _fields(text, name)
+class _Form:
+    """A kernel's struct, ready to be filled in."""
+
+    def __init__(self, kernel: str) -> None:
+        layout = layout_of(kernel)
+        self.kernel, self.struct = kernel, struct.Struct(layout.format())
+        self.codes = {field.name: field.code for field in layout.fields}
+        self.pointers = {field.name: field.offset // 8 for field in layout.fields if field.code == POINTER}
+        self.numbers = self.codes.keys() - self.pointers.keys()
+        self.blank = {name: 0 if name in self.pointers else None for name in self.codes}
+        named_after = ((name, name.rpartition("_")[0]) for name in self.numbers)
+        self.descriptions = [(number, pointer) for number, pointer in named_after if pointer in self.pointers]
+        self.flags = [name for name, code in self.codes.items() if code == "?"]
+
+    def pack(self, values: dict[str, float]) -> bytes:
+        for number, pointer in self.descriptions:
+            if not values.get(pointer):
+                values.setdefault(number, 0)
+        for name in self.flags:  # `struct` would take anything for a bool
+            if values.get(name) not in (False, True):
+                self.refuse_value(name, values)
+        try:
+            return self.struct.pack(*map(values.get, self.blank, self.blank.values()))
+        except struct.error:
+            for name, code in self.codes.items():
+                try:
+                    struct.pack(code, values.get(name, self.blank[name]))
+                except struct.error:
+                    self.refuse_value(name, values)
+            raise
+
+    def refuse_value(self, name: str, values: Mapping[str, float]) -> NoReturn:
+        self.refuse(f"cannot hold {values[name]!r} in {name}" if name in values else f"was given no {name}")
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise TypeError(f"The argument of the kernel {self.kernel} {reason}") from None
 
 
-def _fields(text: str, name: str) -> dict[str, str]:
-    """Each field's code for `struct`, those of a base first."""
-    ((base, body),) = re.findall(rf"^struct {name}(?: : (\w+))? {{(.*?)^}};", text, re.MULTILINE | re.DOTALL)
-    codes = _fields(text, base) if base else {}
-    for type_name, declarators in re.findall(r"(?:const )?(\w+)([^;]+);", body):
-        for pointer, field, length in re.findall(r"(\*?) ?(\w+)(?:\[(\d+)\])?", declarators):
-            for index in range(int(length)) if length else [""]:
-                codes[f"{field}{index}"] = "Q" if pointer else _CODES.get(type_name, "i")
-    codes[next(reversed(codes))] += "0Q"  # a struct ends on a multiple of 8 bytes
-    return codes
+_form = functools.cache(_Form)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 from typing import NamedTuple
+
+from .layout import Layout, read_layout
 
 _PACKAGE = Path(__file__).parent.parent
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 ELEMENT_TYPES = ("float32", "bfloat16", "float16")  # in the order of ELEMENT in the kernels
 
+_INSTRUCTIONS = KERNELS / "common/instructions.cuh"
 _INCLUDE = re.compile(r'#include "(.+)"')
 
 
@@ -31,8 +35,18 @@ def program(
     return Program(name, defines, threads, shared_bytes, slices, resident_blocks)
 
 
-def source(name: str, instructions: Path = KERNELS / "common/instructions.cuh") -> str:
-    """A kernel with its headers pasted in, since CuPy's cache does not notice a changed header."""
+def source(name: str, instructions: Path = _INSTRUCTIONS) -> str:
+    """What is compiled: a kernel, and then assertions that its argument lies as Python packs it."""
+    return _with_headers(name, instructions) + layout_of(name).assertions()
+
+
+@functools.cache
+def layout_of(name: str) -> Layout:
+    return read_layout(_with_headers(name, _INSTRUCTIONS), name)
+
+
+def _with_headers(name: str, instructions: Path) -> str:
+    """They are pasted in, since CuPy's cache does not notice a changed header."""
     pasted = set()
 
     def paste(file: str) -> list[str]:

@@ -57,20 +57,26 @@ def _one_wave(problem: Problem, device: Device, kernel: Program) -> int:
 
 
 def _walk(
-    problem: Problem, kernel: Program, strip_length: int, *places: Place, endings: bool = True
+    problem: Problem,
+    kernel: Program,
+    strip_length: int,
+    *places: Place,
+    endings: bool = True,
+    writes_pool: bool = False,
 ) -> tuple[Launch, ...]:
     tokens = problem.batch * problem.length
     strips = ceil_div(tokens, strip_length)
     constants = {name: getattr(problem, name) for name in ("length", "sequences", "reverse", "width", "mixes")}
     constants |= {"tokens": tokens, "strips": strips, "strip_length": strip_length}
-    constants |= {"wide_mix": problem.mix_dtype != problem.dtype}
+    constants |= {"wide_mix": problem.mix_dtype != problem.dtype, "writes_pool": writes_pool}
     blocks = ceil_div((strips + endings * problem.sequences) * _columns(problem, kernel), kernel.threads)
     return (Launch(kernel, blocks, constants, places),) if blocks else ()
 
 
-def _forward(problem: Problem, device: Device, endings: bool) -> tuple[Launch, ...]:
+def _forward(problem: Problem, device: Device, endings: bool, writes_pool: bool = False) -> tuple[Launch, ...]:
     kernel = _choose("shift_forward", problem)
-    return _walk(problem, kernel, min(_one_wave(problem, device, kernel), _LONGEST_FORWARD_STRIP), endings=endings)
+    strip_length = min(_one_wave(problem, device, kernel), _LONGEST_FORWARD_STRIP)
+    return _walk(problem, kernel, strip_length, endings=endings, writes_pool=writes_pool)
 
 
 @lru_cache(maxsize=1024)
@@ -94,4 +100,4 @@ def advance(problem: Problem, device: Device, saves: bool) -> Plan:
     if problem.length == 1 and not problem.packed:
         return Plan(_walk(problem, _choose("shift_step", problem), 1, endings=False))
     shifts = _forward(problem, device, endings=False)
-    return Plan((*shifts, *(one._replace(constants={**one.constants, "writes_pool": True}) for one in shifts)))
+    return Plan(shifts + _forward(problem, device, endings=False, writes_pool=True))
