@@ -28,7 +28,7 @@ def precompile(head_size: int, dtype: Any) -> None:
     if name not in ELEMENT_TYPES:
         raise ValueError(f"dtype is {dtype!r}, but must be 'float32', 'bfloat16' or 'float16'")
     device = runtime.current_device()
-    _load(programs(int(head_size), name, launch.properties(device).capability), device)
+    load(programs(int(head_size), name, launch.properties(device).capability), device)
 
 
 def precompile_at_import() -> None:
@@ -38,7 +38,7 @@ def precompile_at_import() -> None:
     try:
         rank = os.environ.get("LOCAL_RANK", "")
         device = int(rank) if rank.isdecimal() and int(rank) < runtime.device_count() else runtime.current_device()
-        _load(usual_programs(launch.properties(device).capability), device)
+        load(usual_programs(launch.properties(device).capability), device)
     except Exception as error:  # Import never raises. `info` reports this, and a GPU call meets it again.
         failure_at_import = str(error)
 
@@ -54,7 +54,7 @@ def usual_programs(capability: int) -> list[Program]:
     return [each for each in every if not any(map(dict(each.defines).get, ("SAVING", "POOL_TYPE", "TRANSPOSED")))]
 
 
-def _load(wanted: list[Program], device: int) -> None:
+def load(wanted: list[Program], device: int) -> None:
     # Alone, so that the threads after it share CuPy's one-off set-up, not repeat it.
     launch.load([copy.PROGRAM], device)
     launch.load(wanted, device)

@@ -92,6 +92,8 @@ inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 
 inline float fast_reciprocal(float x) { return 1 / x; }
 
+inline float fast_sqrt(float x) { return __builtin_sqrtf(x); }
+
 inline float fast_rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 
 // As poor as the manual allows: cut to 11 bits of fraction.

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import nvrtc
 import pytest
+import torch
 
 from wkv7cupy._cuda import launch, runtime
 from wkv7cupy._cuda.copy import PROGRAM as COPY
 from wkv7cupy._cuda.program import ELEMENT_TYPES, KERNELS
 from wkv7cupy._precompile import programs
+from wkv7cupy.nn._kernels import light
 
 # The most shared memory that a block can have, and that of a whole multiprocessor, in KiB.
 SHARED_LIMITS = {37: 48, 50: 48, 60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
@@ -45,6 +47,10 @@ def test_shared_memory_suffices_at_every_head_size_for_as_many_blocks_as_the_pla
     ],
 )
 def test_every_program_compiles_and_fits(wheel, capability, size, dtype):
+    check_all(wheel, capability, size, [*programs(size, dtype, capability), COPY])
+
+
+def check_all(wheel, capability, size, every):
     try:
         nvrtc.load(wheel)
     except importlib.metadata.PackageNotFoundError:
@@ -60,7 +66,21 @@ def test_every_program_compiles_and_fits(wheel, capability, size, dtype):
         assert int(static_bytes) + program.shared_bytes <= SHARED_LIMITS[capability] * 1024, program
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(check, [*programs(size, dtype, capability), COPY]))
+        list(pool.map(check, every))
+
+
+@pytest.mark.parametrize(
+    ("wheel", "capability", "width", "dtype", "weight_dtype"),
+    [
+        (nvrtc.KEPLER, 37, 768, torch.float32, torch.float32),
+        (nvrtc.KEPLER, 80, 192, torch.float16, torch.float16),
+        (nvrtc.CURRENT, 86, 4096, torch.bfloat16, torch.float32),
+        (nvrtc.CURRENT, 90, 2048, torch.bfloat16, torch.bfloat16),
+    ],
+)
+def test_every_program_of_a_model_compiles_and_fits(wheel, capability, width, dtype, weight_dtype):
+    sizes = light.Sizes(65536, width, 64, 4 * width, (96, 96, 64, 256), dtype, weight_dtype, capability)
+    check_all(wheel, capability, 64, light.programs(sizes))
 
 
 def test_hopper_does_without_wgmma_where_the_compiler_cannot_name_its_target(monkeypatch):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import TimeMixWeights, time_mix, time_mix_advance, token_shift, token_shift_advance
 from . import _initial
+from ._kernels.squared_relu import squared_relu
 from ._state import InPlace, State
 
 
@@ -119,7 +120,7 @@ class ChannelMix(nn.Module):
     def forward(self, x: Tensor, last: Any = None, **sequences: Any) -> tuple[Tensor, Any]:
         """From `[B, T, C]` tokens to the output and `last`."""
         (xk,), last = _shift(x, self.x_k.flatten(1), last, sequences)
-        return self.value(self.key(xk).relu().square()), last
+        return self.value(squared_relu(self.key(xk))), last
 
 
 class Block(nn.Module):

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .. import token_shift
+from .. import _precompile, token_shift
 from .._arrays.torch.tensors import is_unobserved
 from .._core.checks import INTEGER_TYPES
 from .._core.values import host_integers
 from . import _checkpoint, _generate, _initial
+from ._kernels import light
 from ._layers import Block, Ranks, check_options, working_dtype
 from ._rollback import guarded
 from ._runner import Runner, forget
@@ -75,6 +76,19 @@ class RWKV7(nn.Module):
                 is_matrix = name.endswith(".weight") and x.dim() >= 2
                 groups.setdefault((rate * (1 + name.endswith(".w0")), weight_decay * is_matrix), []).append(x)
         return [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
+
+    def precompile(self) -> None:
+        """Compile every kernel that this model can launch on its GPU, in its dtype or under the current autocast."""
+        weight = self.ln_out.weight
+        if not weight.is_cuda:
+            raise ValueError(f"the model is on {weight.device}, but only a GPU has kernels to compile")
+        dtype, capability = working_dtype(weight), light.gpu(weight).capability
+        att, ffn = (self.get_submodule(f"blocks.{self.layers - 1}.{name}") for name in ("att", "ffn"))
+        ranks = tuple(getattr(att, f"{name}1").shape[1] for name in Ranks._fields if hasattr(att, f"{name}1"))
+        hidden: int = ffn.key.out_features  # type: ignore[assignment, union-attr]
+        sizes = light.Sizes(self.vocab_size, self.width, self.head_size, hidden, ranks, dtype, weight.dtype, capability)
+        operators = _precompile.programs(self.head_size, str(dtype).removeprefix("torch."), capability)
+        _precompile.load([*operators, *light.programs(sizes)], weight.get_device())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Any = "cpu", dtype: torch.dtype | None = None) -> RWKV7:

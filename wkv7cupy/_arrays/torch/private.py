@@ -30,3 +30,10 @@ def has_global_hooks() -> bool:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def wants_plain_operators() -> bool:
+    """Whether a transform or forward-mode derivative is under way, or a program is being traced to be stored."""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    return torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)()

@@ -1,0 +1,153 @@
+"""The light form of a kernel: plain PyTorch as its reference and its fallback, and a function that launches it.
+
+That function allocates its results and calls `run`. It is also run on fake tensors, for which `run` does nothing, so it
+must not branch on a length that may vary. `squared_relu.py` is the example.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._arrays.torch import inductor, private
+from ..._arrays.torch.operators import refuse_second_derivative
+from ..._arrays.torch.tensors import DTYPES, TENSORS, is_unobserved
+from ..._cuda import launch
+from ..._cuda.arguments import Launch, Place
+from ..._cuda.device import Device
+from ..._cuda.program import ELEMENT_TYPES, Program
+
+ELEMENTS = {DTYPES[name]: number for number, name in enumerate(ELEMENT_TYPES)}  # a kernel's ELEMENT, by dtype
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_ANY_GPU = Device(capability=80, multiprocessors=108)
+
+
+class Sizes(NamedTuple):
+    """Of a model on a GPU."""
+
+    vocab_size: int
+    width: int
+    head_size: int
+    hidden: int
+    ranks: tuple[int, ...]
+    dtype: torch.dtype  # of the products
+    weight_dtype: torch.dtype
+    capability: int
+
+
+_listers: list[Callable[[Sizes], Iterable[Program]]] = []
+ahead = _listers.append  # takes a function that lists all that a kernel's file can launch for a model
+
+
+def programs(sizes: Sizes) -> list[Program]:
+    return list(dict.fromkeys(program for lister in _listers for program in lister(sizes)))
+
+
+def applies(*arguments: Any) -> bool:
+    """Whether a kernel may stand in for the plain expression. Transforms and stored programs get that instead."""
+    tensors = _tensors(arguments)
+    if not all(type(x) in _ORDINARY and x.is_cuda and x.dtype != torch.float64 for x in tensors):
+        return False
+    return len({x.device for x in tensors}) == 1 and not private.wants_plain_operators()
+
+
+def dense(x: Any, dtype: torch.dtype | None = None) -> Any:
+    """`x` as a kernel reads it: contiguous, and at a multiple of 16 bytes. None stays None."""
+    if x is None or type(x) not in _ORDINARY:
+        return x if x is None else x.to(dtype or x.dtype).contiguous()
+    return TENSORS.dense(x, str(dtype or x.dtype).removeprefix("torch."), 16)
+
+
+def gpu(x: Tensor) -> Device:
+    """The one that `x` is on. The results' shapes must not depend on it, since a fake tensor has none."""
+    return launch.properties(x.get_device()) if type(x) in _ORDINARY and x.is_cuda else _ANY_GPU
+
+
+def run(program: Program, blocks: int, /, **fields: Any) -> None:
+    """Launch on the current stream. Each field of the kernel's struct is a tensor, None or a number."""
+    arrays = {name: x for name, x in fields.items() if isinstance(x, Tensor)}
+    if all(type(x) in _ORDINARY and not x.is_meta for x in arrays.values()) and blocks:
+        numbers = {name: x for name, x in fields.items() if x is not None and name not in arrays}
+        enqueue(Launch(program, blocks, numbers, tuple(Place(x, x) for x in fields if x not in numbers)), arrays)
+
+
+def enqueue(one: Launch, arrays: dict[str, Tensor]) -> None:
+    device = next(iter(arrays.values())).get_device()
+    launch.enqueue([one], {name: x.data_ptr() for name, x in arrays.items()}, device, TENSORS.stream(device))
+
+
+class Kernel:
+    """A function that launches, as an operator in `torch.ops.wkv7cupy`. Its annotations give the schema.
+
+    Args:
+        gives: a name for each result, which is a tensor or a list of them. One that does not exist is empty.
+        updates: the arguments that it writes in place.
+    """
+
+    def __init__(self, function: Callable[..., Any], gives: Sequence[str] = (), updates: Sequence[str] = ()) -> None:
+        self.function, self.gives, self.takes = function, tuple(gives), tuple(inspect.signature(function).parameters)
+        self.pools = [self.takes.index(name) for name in updates]
+        name = f"{function.__module__.rpartition('.')[2]}_{function.__name__.strip('_')}"
+        self.registered = torch.library.custom_op(f"wkv7cupy::nn_{name}", function, mutates_args=updates)
+        self.registered.register_fake(self._fake)
+        self.operator = getattr(torch.ops.wkv7cupy, f"nn_{name}").default
+
+    def __call__(self, *arguments: Any) -> Any:
+        """A call that nothing observes skips the dispatcher, which would cost the host more than all the rest."""
+        tensors = _tensors(arguments)
+        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if needs_gradient or not is_unobserved(tensors):
+            return self.operator(*arguments)
+        results = self.function(*arguments)
+        for pool in _tensors([arguments[place] for place in self.pools]):
+            torch.autograd.graph.increment_version(pool)
+        return results
+
+    def differentiate(self, function: Callable[..., Any], gives: Sequence[str]) -> None:
+        """Add a backward pass. It takes inputs, results and gradients `dx` by their names, and only those are kept.
+
+        A gradient that nothing sent is None. It gives `dx` for some inputs `x`.
+        """
+        backward = Kernel(function, gives)
+        backward.registered.register_autograd(refuse_second_derivative)
+        self.registered.register_autograd(partial(self._pull, backward), setup_context=partial(self._keep, backward))
+
+    def _fake(self, *arguments: Any) -> Any:
+        if self.pools:
+            inductor.repair()
+        return self.function(*arguments)
+
+    def _keep(self, backward: Kernel, ctx: Any, inputs: tuple, output: Any) -> None:
+        named = dict(zip((*self.takes, *self.gives), (*inputs, *self._each(output))))
+        kept = {name: named[name] for name in backward.takes if name in named}
+        ctx.save_for_backward(*_tensors(kept.values()))
+        ctx.set_materialize_grads(False)
+        ctx.kept = {name: _each_tensor(x, lambda _: Tensor) for name, x in kept.items()}  # the class marks its place
+        ctx.blanks = [[None] * len(x) if _tensors([x]) and isinstance(x, list) else None for x in inputs]
+        ctx.absent = {name for name, x in zip(self.takes, inputs) if not _tensors([x])}
+
+    def _pull(self, backward: Kernel, ctx: Any, *incoming: Any) -> tuple:
+        saved = iter(ctx.saved_tensors)
+        named = {name: _each_tensor(x, lambda _: next(saved)) for name, x in ctx.kept.items()}
+        named |= {f"d{name}": gradient for name, gradient in zip(self.gives, incoming)}
+        found = dict(zip(backward.gives, backward._each(backward.operator(*[named[name] for name in backward.takes]))))
+        return tuple(x if name in ctx.absent else found.get(f"d{name}", x) for name, x in zip(self.takes, ctx.blanks))
+
+    def _each(self, output: Any) -> Sequence[Any]:
+        return output if len(self.gives) > 1 else [output]
+
+
+def _tensors(arguments: Iterable[Any]) -> list[Tensor]:
+    return [x for each in arguments for x in (each if isinstance(each, list) else [each]) if isinstance(x, Tensor)]
+
+
+def _each_tensor(x: Any, replace: Callable[[Any], Any]) -> Any:
+    if isinstance(x, list):
+        return [_each_tensor(each, replace) for each in x]
+    return replace(x) if x is Tensor or isinstance(x, Tensor) else x
