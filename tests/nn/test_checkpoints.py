@@ -1,20 +1,15 @@
 """`RWKV7.load`: each form of checkpoint, and each way for one to be wrong."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
+from checkpoints import as_fla, as_web_rwkv, write, write_folder
 from models import random_model
-from safetensors.torch import save_file
 from torch_cases import assert_equal, on_each_device
 
-from wkv7cupy.nn import RWKV7
-
-FLA_TOP = {"emb": "model.embeddings", "ln_out": "model.norm", "head": "lm_head"}
-FLA_PARTS = {"ln0": "pre_norm", "ln1": "attn_norm", "ln2": "ffn_norm", "att": "attn", "ffn": "ffn"}
-FLA_ATT = {"receptance": "r_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj", "ln_x": "g_norm"}
+from wkv7cupy.nn import RWKV7, Ranks
 
 
 @pytest.fixture
@@ -23,44 +18,18 @@ def weights(tmp_path, monkeypatch):
     return dict(random_model(dtype=torch.bfloat16).state_dict())
 
 
-def as_fla(weights, stacked=False):
-    named = {}
-    for name, x in weights.items():
-        top, *rest = name.split(".")
-        if top != "blocks":
-            named[f"{FLA_TOP[top]}.{rest[0]}"] = x
-            continue
-        layer, part, own, *rest = rest
-        if re.fullmatch("[wavg][012]", own):
-            own, x = f"{own[0]}_lora.lora.{['2.bias', '0.weight', '2.weight'][int(own[1])]}", x.squeeze().t()
-        elif part == "ffn" or own in ("k_k", "k_a"):
-            x = x.squeeze()
-        own = FLA_ATT.get(own, own) if part == "att" else own
-        named[".".join(["model.layers", layer, FLA_PARTS[part], own, *rest])] = x.contiguous()
-    for prefix in [name[:-1] for name in named if stacked and name.endswith("attn.x_r")]:
-        named[f"{prefix}x"] = torch.stack([named.pop(prefix + letter).squeeze() for letter in "rwkvag"])
-    return named
-
-
-def write_folder(weights, name="model.safetensors", shards=1, **config):
-    (folder := Path("folder")).mkdir()
-    (folder / "config.json").write_text(json.dumps({"model_type": "rwkv7", **config}))
-    files = {key: f"{place % shards}-" * (shards > 1) + name for place, key in enumerate(weights)}
-    for file in set(files.values()):
-        write({key: weights[key] for key in weights if files[key] == file}, folder / file)
-    if shards > 1:
-        (folder / f"{name}.index.json").write_text(json.dumps({"weight_map": files}))
-    return folder
-
-
-def write(weights, path):
-    (save_file if str(path).endswith("safetensors") else torch.save)(weights, path)
-    return Path(path)
-
-
 def prefixed(prefix, weights):
     unused = {f"blocks.0.att.v{i}": weights[f"blocks.1.att.v{i}"].clone() for i in range(3)}
     return {prefix + name: x for name, x in (weights | unused).items()}
+
+
+def wrapped(wrapper, weights):
+    """Each block is wrapped, and so is the head."""
+    return {re.sub(r"^(blocks\.\d+|head)\.", rf"\1.{wrapper}.", name): x for name, x in weights.items()}
+
+
+def lightning(weights):
+    return {"epoch": 3, "state_dict": prefixed("model.", weights), "optimizer_states": [{"state": {0: torch.ones(1)}}]}
 
 
 FORMS = {
@@ -68,6 +37,18 @@ FORMS = {
     "safetensors": lambda weights: write(weights, "model.safetensors"),
     "DeepSpeed's prefix": lambda weights: write(prefixed("_forward_module.", weights), "model.pth"),
     "another prefix": lambda weights: write(prefixed("rwkv7.", weights), "model.safetensors"),
+    "compiled blocks": lambda weights: write(wrapped("_orig_mod", weights), "model.pth"),
+    "checkpointed blocks": lambda weights: write(wrapped("_checkpoint_wrapped_module._orig_mod", weights), "model.pth"),
+    "sharded blocks": lambda weights: write(wrapped("_fsdp_wrapped_module", weights), "model.pth"),
+    "Lightning": lambda weights: write(lightning(weights), "last.ckpt"),
+    "Lightning around a folder's names": lambda weights: write(
+        {"state_dict": {f"model.{name}": x for name, x in as_fla(weights).items()}}, "last.ckpt"
+    ),
+    "DeepSpeed's dictionary": lambda weights: write({"module": weights, "global_steps": 7}, "states.pt"),
+    "upper case": lambda weights: write(weights, "MODEL.SAFETENSORS"),
+    "web-rwkv": lambda weights: write(as_web_rwkv(prefixed("", weights)), "model.ST"),
+    "st, not transposed": lambda weights: write(weights, "model.st"),
+    "one shard": lambda weights: write_folder(as_fla(weights), shards=3) / "1-model.safetensors",
     "folder": lambda weights: write_folder(as_fla(weights)),
     "sharded folder": lambda weights: write_folder(as_fla(weights), shards=3),
     "folder of pickles": lambda weights: write_folder(as_fla(weights), "pytorch_model.bin", 2),
@@ -91,9 +72,27 @@ def test_one_layer_in_another_dtype(tmp_path, device):
     assert_equal(model.parameters(), want.to(device, torch.float16).parameters())
 
 
-def test_a_folders_epsilons_are_those_that_its_library_uses(weights):
-    model = RWKV7.load(write_folder(as_fla(weights), norm_eps=1e-3))
-    assert (model.ln_out.eps, model.blocks[0].ln0.eps, model.blocks[2].att.ln_x.eps) == (1e-3, 1e-3, 8e-3)
+def test_tensors_that_share_memory_become_separate_parameters(weights):
+    flat = torch.cat([x.flatten() for x in weights.values()]).split([x.numel() for x in weights.values()])
+    shared = {name: piece.view(x.shape) for (name, x), piece in zip(weights.items(), flat)}
+    shared["blocks.2.att.key.weight"] = shared["blocks.1.att.key.weight"]
+    shared["head.weight"] = shared["emb.weight"]
+    model = RWKV7.load(write(shared, "model.pth"))
+    assert_equal(model.parameters(), shared.values())
+    assert all(x.untyped_storage().nbytes() == x.nbytes for x in model.parameters())
+    model.load_state_dict(weights)
+    assert_equal(model.parameters(), weights.values())
+
+
+def test_square_low_ranks_follow_the_others_or_are_ambiguous(weights):
+    def square(ranks):
+        return {name: torch.randn_like(x).half() for name, x in RWKV7(5, 8, 2, 8, ranks=ranks).state_dict().items()}
+
+    some, every = square(Ranks(8, 8, 8, 3)), square(Ranks(8, 8, 8, 8))
+    assert_equal(RWKV7.load(write(as_web_rwkv(some), "some.st")).parameters(), some.values())
+    assert_equal(RWKV7.load(write(every, "every.safetensors")).parameters(), every.values())
+    with pytest.raises(ValueError, match="nothing shows whether web-rwkv transposed them"):
+        RWKV7.load(write(every, "every.st"))
 
 
 @pytest.mark.parametrize("name", ["model.pth", "model.safetensors"])
@@ -161,6 +160,39 @@ def test_no_code_in_a_file_is_run(weights):
     assert not Path("ran").exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_archive_is_not_opened(weights, monkeypatch):
+    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save("model.pth")
+    monkeypatch.delattr(torch, "load")
+    with pytest.raises(ValueError, match=r"model\.pth is a TorchScript archive"):
+        RWKV7.load("model.pth")
+
+
+def test_before_pytorch_2_6_only_safetensors_are_opened(weights, monkeypatch):
+    pickled, safe = write(weights, "model.pth"), write(weights, "model.safetensors")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1+cu124"))
+    monkeypatch.delattr(torch, "load")
+    with pytest.raises(ValueError, match=r"Upgrade to PyTorch 2\.6 or later, or convert .* to safetensors"):
+        RWKV7.load(pickled)
+    assert_equal(RWKV7.load(safe).parameters(), weights.values())
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["base_model.model.blocks.0.att.key.lora_A.weight"], "holds an adapter"),
+        (["emb.weight", "blocks.0.att.key.base_layer.weight", "blocks.0.att.key.lora_B.default.weight"], "an adapter"),
+        (["blocks.0.att.key.lora.0"], "holds an adapter"),
+        (["blocks.0.att.time_state", "blocks.1.att.time_state"], "holds tuned states"),
+        (["transformer.wte.weight"], "holds no RWKV-7 model, but tensors such as transformer.wte.weight"),
+        ([], "holds no tensors"),
+    ],
+)
+def test_a_file_of_other_tensors_is_called_what_it_is(weights, names, message):
+    with pytest.raises(ValueError, match=message):
+        RWKV7.load(write(dict.fromkeys(names, torch.ones(2, 2)), "model.pth"))
+
+
 def test_other_things_that_are_no_checkpoint(weights):
     with pytest.raises(FileNotFoundError, match=r"absent\.pth"):
         RWKV7.load("absent.pth")
@@ -168,13 +200,20 @@ def test_other_things_that_are_no_checkpoint(weights):
         RWKV7.load(".")
     with pytest.raises(ValueError, match="holds a list"):
         RWKV7.load(write([], "list.pth"))
+    with pytest.raises(ValueError, match=r"holds a wkv7cupy\.State"):
+        RWKV7.load(write(random_model().new_pool(1), "state.pth"))
+    with pytest.raises(ValueError, match="holds both state_dict and model"):
+        RWKV7.load(write({"state_dict": weights, "model": weights}, "two.pth"))
+    Path("adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds an adapter"):
+        RWKV7.load(".")
     with pytest.raises(TypeError, match="dtype is 'bf16'"):
         RWKV7.load("list.pth", dtype="bf16")
     folder = write_folder(as_fla(weights), shards=2)
     (folder / "1-model.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match=r"1-model\.safetensors"):
         RWKV7.load(folder)
-    for config, message in ('{"model_type": "rwkv6"}', "model_type is 'rwkv6'"), ("{", r"config\.json is truncated"):
-        (folder / "config.json").write_text(config)
-        with pytest.raises(ValueError, match=message):
+    for index in '{"weight_map": [1]}', '{"weight_map": {"a": 1}}', "{}":
+        (folder / "model.safetensors.index.json").write_text(index)
+        with pytest.raises(ValueError, match="weight_map must give"):
             RWKV7.load(folder)

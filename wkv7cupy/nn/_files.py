@@ -1,13 +1,12 @@
-"""Reads the files of a checkpoint into tensors with RWKV-LM's names and axes."""
+"""Finds the files of a checkpoint, and reads the tensors in each under the names that it gives them."""
 
 from __future__ import annotations
 
 import json
 import pickle
-import re
-from collections.abc import Iterator, Sequence
+import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import torch
@@ -15,114 +14,92 @@ from torch import Tensor
 
 from .._core.values import type_name
 
-_WRAPPERS = re.compile(r"^((_forward_module|rwkv7|module|_orig_mod)\.)+")
-# Parts of flash-linear-attention's names, and RWKV-LM's. They are replaced in this order.
-_FLA = [
-    (".model.embeddings.", ".emb."),
-    (".model.norm.", ".ln_out."),
-    (".lm_head.", ".head."),
-    (".model.layers.", ".blocks."),
-    (".pre_norm.", ".ln0."),
-    (".attn_norm.", ".ln1."),
-    (".ffn_norm.", ".ln2."),
-    (".attn.", ".att."),
-    (".att.r_proj.", ".att.receptance."),
-    (".att.k_proj.", ".att.key."),
-    (".att.v_proj.", ".att.value."),
-    (".att.o_proj.", ".att.output."),
-    (".g_norm.", ".ln_x."),
-    *(
-        (f".{letter}_lora.lora.{part}.", f".{letter}{number}.")
-        for letter in "wavg"
-        for number, part in enumerate(["2.bias", "0.weight", "2.weight"])
-    ),
-]
+_FOLDER_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # what a `config.json` describes, in order of preference
+_TRAINER_KEYS = ("state_dict", "model_state_dict", "model", "module")  # the weights, beside an optimiser's state
+ADAPTER = "holds an adapter, such as a LoRA: merge it into its base model, and load that"
 
 
-class Checkpoint(NamedTuple):
-    path: Path
-    tensors: dict[str, Tensor]
-    is_fla: bool
-    norm_eps: float | None  # flash-linear-attention's, if a configuration gives it
-
-    def label(self, name: str) -> str:
-        """What the file calls a tensor."""
-        return _renamed(name, [pair[::-1] for pair in reversed(_FLA)]) if self.is_fla else name
-
-    def error(self, name: str, fault: str) -> ValueError:
-        return ValueError(f"in {self.path}, {self.label(name)} {fault}")
+def find(path: Path) -> tuple[list[Path], Path | None]:
+    """The files to read, and the Hugging Face folder whose weights they are, if any. One shard stands for all."""
+    if not path.is_dir():  # A link comes first: in the Hub's cache, its target has neither name nor neighbours.
+        return _with_folder(path) or _with_folder(path.resolve()) or ([path], None)
+    for name in _FOLDER_WEIGHTS:
+        if files := [path / name] if (path / name).exists() else _shards(path, name):
+            return files, path
+    if (path / "adapter_config.json").exists():
+        raise ValueError(f"{path} {ADAPTER}")
+    raise FileNotFoundError(f"{path} has no model.safetensors or pytorch_model.bin, nor an index of their shards")
 
 
-def read(path: Path) -> Checkpoint:
-    config = _json(path / "config.json") if (path / "config.json").is_file() else {}
-    for key, value in {"model_type": "rwkv7", "hidden_act": "sqrelu"}.items():
-        if config.get(key, value) != value:
-            raise ValueError(f"in {path / 'config.json'}, {key} is {config[key]!r}, but RWKV-7's is {value!r}")
-    tensors, is_fla = {}, False
-    for file in _weight_files(path) if path.is_dir() else [path]:
-        for stored, tensor in _entries(file).items():
-            if not isinstance(stored, str) or not isinstance(tensor, Tensor):
-                raise ValueError(f"in {file}, {stored} is a {type_name(tensor)}, but a checkpoint holds only tensors")
-            is_fla |= "model.layers." in stored
-            for name, x in _translated(stored, tensor):
-                if name in tensors:
-                    raise ValueError(f"in {file}, {name} is given again, as {stored}")
-                tensors[name] = x
-    return Checkpoint(path, tensors, is_fla, config.get("norm_eps"))
-
-
-def _translated(name: str, x: Tensor) -> Iterator[tuple[str, Tensor]]:
-    if "_lora." in name and x.dim() == 2:
-        x = x.T
-    name = _renamed(_WRAPPERS.sub("", name), _FLA)
-    if name.endswith(".att.x_x") and x.shape[:1] == (6,):  # older releases of flash-linear-attention stack the blends
-        yield from ((name[:-1] + letter, row.clone()) for letter, row in zip("rwkvag", x))
-    else:
-        yield name, x
-
-
-def _renamed(name: str, pairs: Sequence[tuple[str, ...]]) -> str:
-    name = f".{name}."
-    for old, new in pairs:
-        name = name.replace(old, new)
-    return name[1:-1]
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    for name in "model.safetensors", "pytorch_model.bin":
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return [folder / shard for shard in sorted(set(_json(index).get("weight_map", {}).values()))]
-    raise FileNotFoundError(f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of their shards")
-
-
-def _json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(file.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{file} is truncated, or not a JSON object: {error}") from None
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is truncated, or is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{file} holds a {type_name(content)}, but must hold a JSON object")
+    return content
 
 
-def _entries(file: Path) -> dict[Any, Any]:
+def read_tensors(file: Path) -> dict[str, Tensor]:
     """Nothing stays mapped from the file, so a model can be saved over the file that it came from."""
-    with file.open("rb") as opened:
-        try:
-            if file.suffix in (".safetensors", ".st"):
-                return {name: _safetensor(file, name) for name in safetensors.safe_open(file, "pt").keys()}  # noqa: SIM118
-            entries = torch.load(opened, "cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise ValueError(
-                f"{file} holds more than tensors, or is no checkpoint. None of its code was run"
-            ) from error
-        except (safetensors.SafetensorError, RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
-            raise ValueError(f"{file} is truncated, or is no checkpoint: {error}") from error
+    file.open("rb").close()  # so that a file that cannot be opened is not called truncated
+    if not (is_safetensors := file.suffix.lower() in (".safetensors", ".st")):
+        _check_pickle(file)
+    try:
+        entries: Any = _safetensors(file) if is_safetensors else torch.load(file, "cpu", weights_only=True, mmap=False)
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"{file} holds more than tensors, or is no checkpoint. None of its code was run") from error
+    except (safetensors.SafetensorError, RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
+        raise ValueError(f"{file} is truncated, or is no checkpoint: {error}") from error
     if not isinstance(entries, dict):
-        raise ValueError(f"{file} holds a {type_name(entries)}, but a checkpoint is a dictionary of tensors")
-    return entries
+        raise ValueError(f"{file} holds a {type_name(entries)}, but a checkpoint is a dictionary of a model's weights")
+    if len(keys := [key for key in _TRAINER_KEYS if isinstance(entries.get(key), dict)]) > 1:
+        raise ValueError(f"{file} holds both {keys[0]} and {keys[1]}, and either may be the weights")
+    tensors = entries[keys[0]] if keys else entries
+    for name, x in tensors.items():
+        if not isinstance(name, str) or not isinstance(x, Tensor):
+            raise ValueError(f"in {file}, {name} is a {type_name(x)}, but a checkpoint holds only tensors, by name")
+    return tensors
 
 
-def _safetensor(file: Path, name: str) -> Tensor:
+def _with_folder(file: Path) -> tuple[list[Path], Path] | None:
+    if file.name.lower() in _FOLDER_WEIGHTS and file.with_name("config.json").exists():
+        return [file], file.parent
+    for name in _FOLDER_WEIGHTS:
+        if file.suffix == Path(name).suffix and file in (shards := _shards(file.parent, name)):
+            return shards, file.parent
+    return None
+
+
+def _shards(folder: Path, name: str) -> list[Path]:
+    if not (index := folder / f"{name}.index.json").exists():
+        return []
+    places = read_json(index).get("weight_map")
+    if not places or not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+        raise ValueError(f"in {index}, weight_map must give the name of each tensor's file")
+    return [folder / shard for shard in sorted(set(places.values()))]
+
+
+def _check_pickle(file: Path) -> None:
+    if torch.__version__ < "2.6":
+        raise ValueError(
+            f"{file} would be read as a pickle, and PyTorch {torch.__version__} can run code in one even with "
+            "weights_only=True. Upgrade to PyTorch 2.6 or later, or convert a file that you trust to safetensors"
+        )
+    try:
+        with zipfile.ZipFile(file) as archive:
+            is_program = any(name.endswith("/constants.pkl") for name in archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
+        return  # PyTorch's older format, or a damaged file, which `torch.load` reports
+    if is_program:
+        raise ValueError(f"{file} is a TorchScript archive, which holds code: save the model's state_dict() instead")
+
+
+def _safetensors(file: Path) -> dict[str, Tensor]:
     """Each has a mapping of its own, or the pages read so far would stay in memory beside their copies."""
-    with safetensors.safe_open(file, "pt") as opened:
-        return opened.get_tensor(name).clone()
+    tensors = {}
+    for name in safetensors.safe_open(file, "pt").keys():  # noqa: SIM118
+        with safetensors.safe_open(file, "pt") as opened:
+            tensors[name] = opened.get_tensor(name).clone()
+    return tensors
