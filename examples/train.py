@@ -1,7 +1,7 @@
-"""Trains a small byte-level RWKV-7 language model on a text file, or fine-tunes a checkpoint, then samples from it.
+"""Trains a small RWKV-7 language model, or fine-tunes a checkpoint, then samples from it.
 
 python examples/train.py book.txt --output model.pth
-python examples/train.py book.txt --checkpoint model.pth --rate 1e-4
+python examples/train.py documents.jsonl --checkpoint model.pth --rate 1e-4
 python examples/train.py book.txt --kernel tile scan off    # three runs from one seed, in one plot
 """
 
@@ -9,13 +9,17 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
+import shutil
 import sys
 import tempfile
 from itertools import cycle
 from pathlib import Path
 from statistics import fmean
 
+import corpus
 import matplotlib.pyplot as plt
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,16 +29,17 @@ from vocabulary import tokenizer_for
 from wkv7cupy.nn import RWKV7
 
 HEAD_SIZE = 64
+WEIGHT_DECAY = 0.01
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 
 
-def make_model(options: argparse.Namespace, kernel: str) -> RWKV7:
+def make_model(options: argparse.Namespace, kernel: str, vocab_size: int) -> RWKV7:
     torch.manual_seed(options.seed)
     if options.checkpoint:
         model = RWKV7.load(options.checkpoint, DEVICE, torch.float32)
     else:
-        model = RWKV7(256, options.heads * HEAD_SIZE, options.layers).to(DEVICE)
+        model = RWKV7(vocab_size, options.heads * HEAD_SIZE, options.layers).to(DEVICE)
     for block in model.blocks:
         if kernel == "off":  # WKV7's output counts only through this weight
             block.att.ln_x.weight.requires_grad_(False).zero_()
@@ -43,30 +48,44 @@ def make_model(options: argparse.Namespace, kernel: str) -> RWKV7:
     return model
 
 
-def train(model: RWKV7, text: Tensor, options: argparse.Namespace) -> list[float]:
-    """Return each step's loss, in bits a token."""
-    steps, windows, losses = options.steps, text.unfold(0, options.length + 1, 1), []
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.rate, betas=(0.9, 0.99), fused=True)
+def loss_of(model: RWKV7, tokens: Tensor) -> Tensor:
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=GPU):
+        logits, _ = model(tokens[:, :-1], return_state=False)
+        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def train(model: RWKV7, text: np.ndarray, options: argparse.Namespace) -> list[float]:
+    """Return each step's loss, in bits a token. Raise `FloatingPointError` if the model diverges."""
+    steps, windows, losses = options.steps, np.lib.stride_tricks.sliding_window_view(text, options.length + 1), []
+    optimizer = torch.optim.AdamW(model.parameter_groups(options.rate, WEIGHT_DECAY), betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / steps))
-    for _ in (progress := trange(steps)):
-        tokens = windows[torch.randint(len(windows), (options.batch,), device=DEVICE)].long()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=GPU):
-            logits, _ = model(tokens[:, :-1], return_state=False)
-            loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+    for step in (progress := trange(steps)):
+        starts = torch.randint(len(windows), (options.batch,)).numpy()
+        loss = loss_of(model, tokens := torch.from_numpy(windows[starts].astype(np.int64)).to(DEVICE))
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         losses.append(loss.item() / math.log(2))
+        if not math.isfinite(losses[-1]):
+            raise FloatingPointError(f"the loss is {losses[-1]} at step {step + 1}")
         progress.set_postfix(bits_per_token=losses[-1], refresh=False)
+    with torch.no_grad():  # no loss has yet seen the last update
+        if not all(x.isfinite().all() for x in (*model.parameters(), loss_of(model, tokens))):
+            raise FloatingPointError("the weights or their loss are not finite after the last step")
     return losses
 
 
 def save(model: RWKV7, path: Path) -> None:
     """Whatever happens, `path` holds all of the new weights or what it held before."""
+    path = path.resolve()  # a link stays, and its target is replaced
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         torch.save({name: x.cpu() for name, x in model.state_dict().items()}, whole := Path(folder, "model.pth"))
+        with whole.open("r+b") as written:
+            os.fsync(written.fileno())
+        if path.exists():
+            shutil.copymode(path, whole)
         whole.replace(path)
 
 
@@ -76,7 +95,7 @@ def running_mean(values: list[float], count: int) -> list[float]:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=Path, help="any text file")
+    parser.add_argument("text", type=Path, help="a text file, a .jsonl of documents, or a binidx .bin of token ids")
     kernels = ["auto", "tile", "scan", "off"] if GPU else ["auto", "off"]
     parser.add_argument("--kernel", nargs="+", choices=kernels, default=["auto"], help="off zeroes WKV7's output")
     parser.add_argument("--seed", type=int, default=0)
@@ -97,14 +116,15 @@ def check(options: argparse.Namespace) -> None:
         raise ValueError("--steps, --batch, --length, --heads and --layers must be at least 1")
     if not 0 <= options.rate < math.inf:
         raise ValueError(f"--rate is {options.rate}, but must not be negative")
-    if not options.text.is_file() or options.text.stat().st_size <= options.length:
-        raise ValueError(f"{options.text} must be a file of more than {options.length} bytes")
+    if not options.text.is_file():
+        raise ValueError(f"{options.text} must be a file")
     for path in filter(None, (options.plot, options.output)):
-        if not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        folder = path.resolve().parent if path.is_symlink() else path.parent
+        if not folder.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {folder}")
     if options.plot.is_dir() or options.plot.suffix[1:].lower() not in plt.gcf().canvas.get_supported_filetypes():
         raise ValueError(f"--plot must name an image file, such as loss.png, but is {options.plot}")
-    if options.output and (options.output.is_dir() or options.output.suffix != ".pth"):
+    if options.output and (options.output.is_dir() or options.output.suffix.lower() != ".pth"):
         raise ValueError(f"--output must name a .pth file, but is {options.output}")
     if options.output and len(options.kernel) > 1:
         raise ValueError("--output holds one model, so takes one --kernel")
@@ -115,17 +135,21 @@ def main() -> None:
     options.rate = options.rate if options.rate is not None else 2e-5 if options.checkpoint else 2e-3
     try:
         check(options)
-        model = make_model(options, options.kernel[0])
-        tokenizer, data = tokenizer_for(model.vocab_size), options.text.read_bytes()
-        text = torch.from_numpy(tokenizer.encode(data)).to(DEVICE)
+        model = make_model(options, options.kernel[0], corpus.new_vocab_size(options.text))
+        tokenizer = tokenizer_for(model.vocab_size)
+        text = corpus.read(options.text, tokenizer)
         if len(text) <= options.length:
             raise ValueError(f"{options.text} has {len(text)} tokens, but must have more than {options.length}")
     except (OSError, ValueError) as fault:
         parser.error(str(fault))
 
+    tokens_per_byte = len(text) / corpus.count_bytes(text, tokenizer)
     for run, (kernel, style) in enumerate(zip(options.kernel, cycle(["-", "--", "-."]))):
-        model = make_model(options, kernel) if run else model
-        losses = [loss * len(text) / len(data) for loss in train(model, text, options)]
+        model = make_model(options, kernel, model.vocab_size) if run else model
+        try:
+            losses = [loss * tokens_per_byte for loss in train(model, text, options)]
+        except FloatingPointError as fault:
+            sys.exit(f"{fault}, so nothing was written. Try a --rate below {options.rate:g}")
         if options.output:
             save(model, options.output)
             print(f"wrote {options.output}")

@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Bytes:
-    stop = ()
+    size, stop = 256, ()
 
     def encode(self, text: bytes) -> np.ndarray:
         return np.frombuffer(bytearray(text), np.uint8)
@@ -21,7 +21,7 @@ class Bytes:
 class World:
     """The tokenizer of the released RWKV-7 World and G1 models."""
 
-    stop = (0,)
+    size, stop = 65536, (0,)
 
     def __init__(self) -> None:
         from rwkv.rwkv_tokenizer import TRIE_TOKENIZER  # here, since bytes need no such package
@@ -36,6 +36,6 @@ class World:
 
 
 def tokenizer_for(vocab_size: int) -> Bytes | World:
-    if vocab_size not in (256, 65536):
+    if vocab_size not in (Bytes.size, World.size):
         raise ValueError(f"the model has {vocab_size} tokens, but this script knows only 256 bytes and World's 65536")
-    return Bytes() if vocab_size == 256 else World()
+    return Bytes() if vocab_size == Bytes.size else World()

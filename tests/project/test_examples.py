@@ -1,11 +1,15 @@
 """The examples run as a user would run them: on the CPU, and on the GPU if there is one."""
 
 import importlib
+import json
+import math
 import re
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from calls import ROOT
@@ -94,11 +98,119 @@ def test_a_failed_save_leaves_the_old_model_and_nothing_else(train, monkeypatch,
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
+def test_saving_keeps_a_files_mode_and_follows_a_link(train, tmp_path):
+    (target := tmp_path / "old.pth").write_bytes(b"old")
+    target.chmod(0o600)
+    (link := tmp_path / "latest.pth").symlink_to("old.pth")
+    train.save(RWKV7(256, 8, 1, 8), link)
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600
+    assert RWKV7.load(target).width == 8
+
+
+@pytest.fixture
+def train_here(train, monkeypatch, tmp_path):
+    """Runs the script in this process and an empty folder."""
+
+    def main(*arguments):
+        monkeypatch.setattr(sys, "argv", ["train.py", *TINY, *arguments])
+        train.main()
+
+    monkeypatch.chdir(tmp_path)
+    return main
+
+
+@pytest.mark.parametrize(
+    ("rate", "steps", "message"), [("2e4", "500", r"at step \d\d?,"), ("1e30", "1", "after the last step")]
+)
+def test_a_run_that_diverges_stops_and_writes_nothing(train_here, rate, steps, message):
+    torch.save(RWKV7(256, 8, 1, 8).state_dict(), path := Path("model.pth"))
+    good = path.read_bytes()
+    with pytest.raises(SystemExit, match=message):
+        train_here(__file__, "--checkpoint", "model.pth", "--output", "model.pth", "--rate", rate, "--steps", steps)
+    assert [file.read_bytes() for file in Path().iterdir()] == [good]
+
+
+def test_only_the_matrices_decay(train_here):
+    """A new model's output projections are zero, so in the first step what comes before them has no gradient."""
+    torch.save(old := RWKV7(256, 8, 1, 8).state_dict(), "old.pth")
+    train_here(__file__, "--checkpoint", "old.pth", "--output", "new.pth", "--rate", "1", "--steps", "1")
+    new = torch.load("new.pth")
+    for name, decays in {"att.w0": False, "att.w2": False, "ln1.weight": False, "att.key.weight": True}.items():
+        assert torch.equal(new[f"blocks.0.{name}"], old[f"blocks.0.{name}"]) != decays
+
+
+@pytest.fixture
+def corpus(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module("corpus")
+
+
+@pytest.mark.parametrize(
+    ("start", "between", "end"), [("", "\n", "\n"), ("\ufeff", "\r\n", ""), ("\ufeff\n", "\n \n", "\n\n")]
+)
+def test_each_document_of_a_jsonl_ends_with_token_0(corpus, start, between, end):
+    lines = [json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in ("a\nb", "é\u2028")]
+    (path := Path("data.JSONL")).write_bytes((start + between.join(lines) + end).encode())
+    assert bytes(corpus.read(path, corpus.Bytes())) == "a\nb\0é\u2028\0".encode()
+
+
+@pytest.mark.parametrize("line", [b'{"text": "a"', b'{"body": "a"}', b'{"text": 3}', b'"a"', b'{"text": "\xff"}'])
+def test_a_bad_line_is_named_by_its_number(corpus, line):
+    (path := Path("data.jsonl")).write_bytes(b'{"text": "a"}\n\n' + line)
+    with pytest.raises(ValueError, match=r"line 3 of data\.jsonl"):
+        corpus.read(path, corpus.Bytes())
+
+
+def write_binidx(documents, dtype=np.uint16, code=8):
+    lengths, count = [len(ids) for ids in documents], len(documents)
+    starts = np.cumsum([0, *lengths[:-1]]) * np.dtype(dtype).itemsize
+    index = struct.pack(
+        f"<QBQQ{count}i{2 * count + 1}q", 1, code, count, count + 1, *lengths, *starts, *range(count + 1)
+    )
+    Path("data.idx").write_bytes(b"MMIDIDX\0\0" + index)
+    np.concatenate(documents).astype(dtype).tofile("data.bin")
+    return Path("data.bin")
+
+
+@pytest.mark.parametrize(("dtype", "code"), [(np.uint16, 8), (np.int32, 4)])
+def test_a_binidx_gives_its_ids(corpus, dtype, code):
+    path, world = write_binidx([[33155, 40213, 0], [40213, 0]], dtype, code), corpus.World()
+    assert corpus.read(path, world).tolist() == [33155, 40213, 0, 40213, 0]
+    assert corpus.count_bytes(corpus.read(path, world), world) == len("Hello world. world.")
+    assert corpus.new_vocab_size(path) == 65536
+    with pytest.raises(ValueError, match="holds token 40213, but the model's tokens are 0 to 255"):
+        corpus.read(path, corpus.Bytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "message"),
+    [("data.bin", 4, "has 4 bytes, but"), ("data.idx", 20, "truncated"), ("data.idx", 36, "truncated")],
+)
+def test_a_damaged_binidx_is_refused(corpus, name, kept, message):
+    path = write_binidx([[1, 2, 0]])
+    Path(name).write_bytes(Path(name).read_bytes()[:kept])
+    with pytest.raises(ValueError, match=message):
+        corpus.read(path, corpus.Bytes())
+    Path("data.idx").unlink()
+    with pytest.raises(ValueError, match=r"there is no data\.idx"):
+        corpus.read(path, corpus.Bytes())
+
+
+def test_train_reads_documents_and_their_binidx_alike(train_here, capsys):
+    Path("data.jsonl").write_text('{"text": "abc"}\n' * 20)
+    write_binidx([list(b"abc\0")] * 20)
+    for name in "data.jsonl", "data.bin":
+        train_here(name, "--steps", "3")
+    first, second = numbers("{} bits per byte", capsys.readouterr().out)
+    assert math.isclose(first, second, abs_tol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["missing.txt"], "missing.txt must be a file"),
-        ([__file__, "--length", "1000000"], "more than 1000000 bytes"),
+        ([__file__, "--length", "1000000"], "must have more than 1000000"),
         ([__file__, "--steps", "0"], "at least 1"),
         ([__file__, "--plot", "missing/loss.png"], "no folder missing"),
         ([__file__, "--plot", "loss.txt"], "must name an image file"),
