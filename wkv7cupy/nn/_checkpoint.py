@@ -43,7 +43,6 @@ def load(
     found, config = _read(Path(path).expanduser())
     with torch.device("meta"):
         model = _build(build, found)
-    _epsilons.keep_in_state_dict(model)
     _set_epsilons(model, found, config)
     shapes = {name: x.shape for name, x in model.named_parameters()}
     _check(found, shapes)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,11 +12,69 @@ from torch import Tensor
 
 from ._runner import Runner
 from ._sampler import NOT_FINITE, Sampler
+from ._state import State, joined
+
+if TYPE_CHECKING:
+    from ._model import RWKV7
 
 PIECE = 8192  # tokens in one pass of a prefill
 
 
-def check(prompts: list[Tensor], count: int) -> None:
+def stream(
+    model: RWKV7,
+    prompts: Iterable[Sequence[int]],
+    max_new_tokens: int,
+    *,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    stop: Iterable[int] = (),
+    seed: int | None = None,
+    state: State | Sequence[State] | None = None,
+    pool_dtype: torch.dtype = torch.float32,
+) -> Iterator[tuple[int, int]]:
+    """Continue lists of token ids. Yield the number of a prompt and its next token, as each is drawn.
+
+    Args:
+        temperature: 0 takes the likeliest token.
+        top_p: draw from the fewest likeliest tokens whose chances, after the temperature, reach this.
+        stop: tokens that end a reply, and are left out of it.
+        seed: None takes one from PyTorch's own generator.
+        state: what comes before the prompts: a `State` of one sequence for all or of one for each, or a list.
+    """
+    sampler = Sampler(temperature, top_p, seed, model.ln_out.weight.device)
+    rows = [model._ids(f"prompts[{number}]", prompt).cpu() for number, prompt in enumerate(prompts)]
+    _check(rows, max_new_tokens)
+    if isinstance(stop, (str, bytes, bytearray, memoryview)):
+        raise TypeError(f"stop is {stop!r}, but must be a list of token ids, each of which ends a reply by itself")
+    stops = set(model._ids("stop", list(stop) if isinstance(stop, Iterable) else stop).tolist())
+    start = None if state is None else joined(state, model.new_pool(0))
+    if start is not None:
+        model._check_start(start, len(rows))
+    return _decode(Runner(model, len(rows), pool_dtype, start), rows, max_new_tokens, sampler, stops)
+
+
+def generate(
+    model: RWKV7,
+    prompts: Iterable[Sequence[int]],
+    max_new_tokens: int,
+    *,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    stop: Iterable[int] = (),
+    seed: int | None = None,
+    **options: Any,
+) -> list[list[int]]:
+    """Return the tokens that `stream` yields, as a list for each prompt."""
+    prompts = list(prompts)
+    replies: list[list[int]] = [[] for _ in prompts]
+    for number, token in model.stream(
+        prompts, max_new_tokens, temperature=temperature, top_p=top_p, stop=stop, seed=seed, **options
+    ):
+        replies[number].append(token)
+    return replies
+
+
+def _check(prompts: list[Tensor], count: int) -> None:
     if not isinstance(count, Integral) or count < 0:
         raise ValueError(f"max_new_tokens is {count!r}, but must be an integer from 0")
     for place, prompt in enumerate(prompts):
@@ -23,7 +82,7 @@ def check(prompts: list[Tensor], count: int) -> None:
             raise ValueError(f"prompts[{place}] is empty, but a model needs a token to start from, such as 0")
 
 
-def stream(
+def _decode(
     runner: Runner, prompts: list[Tensor], count: int, sampler: Sampler, stops: set[int]
 ) -> Iterator[tuple[int, int]]:
     """The runner has a slot for each prompt. No turn spans a `yield`, so the reader never sees the runner's modes."""

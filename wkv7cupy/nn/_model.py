@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,14 +14,13 @@ from .. import _precompile, token_shift
 from .._arrays.torch.tensors import is_unobserved
 from .._core.checks import INTEGER_TYPES
 from .._core.values import host_integers
-from . import _checkpoint, _generate, _initial
+from . import _checkpoint, _epsilons, _generate, _initial
 from ._kernels import light
 from ._layers import Block, Ranks, check_options, working_dtype
 from ._rollback import guarded
-from ._runner import Runner, forget
-from ._sampler import Sampler
+from ._runner import forget
 from ._sequences import Sequences
-from ._state import InPlace, State, check_pool, check_state, check_uncast, joined
+from ._state import InPlace, State, check_pool, check_state, check_uncast
 
 
 class RWKV7(nn.Module):
@@ -50,6 +48,7 @@ class RWKV7(nn.Module):
         self.ln_out = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocab_size, bias=False)
         _initial.whole_model(self)
+        _epsilons.keep_in_state_dict(self)
 
     @property
     def vocab_size(self) -> int:
@@ -65,7 +64,7 @@ class RWKV7(nn.Module):
     def reset_parameters(self) -> None:
         """Give every parameter its initial value, as a model from the meta device needs after `to_empty`."""
         for part in *self.blocks, self.ln_out:
-            part.reset_parameters()  # type: ignore[operator]
+            part.reset_parameters()
         _initial.whole_model(self)
 
     def parameter_groups(self, rate: float, weight_decay: float) -> list[dict[str, Any]]:
@@ -94,7 +93,7 @@ class RWKV7(nn.Module):
     def load(cls, path: str | os.PathLike[str], device: Any = "cpu", dtype: torch.dtype | None = None) -> RWKV7:
         """Open a `.pth` or safetensors file, or a Hugging Face folder. Its tensors give every size.
 
-        With no `dtype`, the model has that of the file's embeddings. No code in a file is run.
+        With no `dtype`, the model has that of the file's embeddings.
         """
         return _checkpoint.load(cls, path, device, dtype)
 
@@ -154,57 +153,7 @@ class RWKV7(nn.Module):
             check_options(block.att, x)
         return guarded(partial(self._advance, x, pool, sequences, every_token), pool, sequences.count_in(x), sequences)
 
-    def stream(
-        self,
-        prompts: Iterable[Sequence[int]],
-        max_new_tokens: int,
-        *,
-        temperature: float = 1.0,
-        top_p: float = 1.0,
-        stop: Iterable[int] = (),
-        seed: int | None = None,
-        state: State | Sequence[State] | None = None,
-        pool_dtype: torch.dtype = torch.float32,
-    ) -> Iterator[tuple[int, int]]:
-        """Continue lists of token ids. Yield the number of a prompt and its next token, as each is drawn.
-
-        Args:
-            temperature: 0 takes the likeliest token.
-            top_p: draw from the fewest likeliest tokens whose chances, after the temperature, reach this.
-            stop: tokens that end a reply, and are left out of it.
-            seed: None takes one from PyTorch's own generator.
-            state: what comes before the prompts: a `State` of one sequence for all or of one for each, or a list.
-        """
-        sampler = Sampler(temperature, top_p, seed, self.ln_out.weight.device)
-        rows = [self._ids(f"prompts[{number}]", prompt).cpu() for number, prompt in enumerate(prompts)]
-        _generate.check(rows, max_new_tokens)
-        if isinstance(stop, (str, bytes, bytearray, memoryview)):
-            raise TypeError(f"stop is {stop!r}, but must be a list of token ids, each of which ends a reply by itself")
-        stops = set(self._ids("stop", list(stop) if isinstance(stop, Iterable) else stop).tolist())
-        start = None if state is None else joined(state, self.new_pool(0))
-        if start is not None:
-            self._check_start(start, len(rows))
-        return _generate.stream(Runner(self, len(rows), pool_dtype, start), rows, max_new_tokens, sampler, stops)
-
-    def generate(
-        self,
-        prompts: Iterable[Sequence[int]],
-        max_new_tokens: int,
-        *,
-        temperature: float = 1.0,
-        top_p: float = 1.0,
-        stop: Iterable[int] = (),
-        seed: int | None = None,
-        **options: Any,
-    ) -> list[list[int]]:
-        """Return the tokens that `stream` yields, as a list for each prompt."""
-        prompts = list(prompts)
-        replies: list[list[int]] = [[] for _ in prompts]
-        for number, token in self.stream(
-            prompts, max_new_tokens, temperature=temperature, top_p=top_p, stop=stop, seed=seed, **options
-        ):
-            replies[number].append(token)
-        return replies
+    stream, generate = _generate.stream, _generate.generate
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         forget(self)  # a model that moves leaves no graphs behind

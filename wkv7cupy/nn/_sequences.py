@@ -47,6 +47,8 @@ def _placed(x: Tensor, pool_size: int, mask: Any, *indices: Any) -> list[Any]:
     """The rules are the token shift's, so this poses one of a single channel."""
     one = x.new_empty((1, 1), dtype=torch.float32)
     tokens = one.expand(*x.shape[:2], 1)
+    arrays: tuple
+    options: tuple
     if pool_size < 0:
         operator, arrays, options = FORWARD, (tokens, one, None, mask, indices[0]), (False, False)
     else:

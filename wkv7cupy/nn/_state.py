@@ -63,7 +63,7 @@ def check_pool(pool: State, like: State) -> None:
         raise ValueError("pool.att_last and pool.ffn_last are one memory, but a pool is updated in place")
 
 
-def joined(states: Any, like: State) -> State:
+def joined(states: Any, like: State) -> Any:
     """A `State`, from one or from a list of them."""
     if not isinstance(states, (tuple, list)) or not states or torch.is_tensor(states[0]):
         return states
