@@ -6,11 +6,12 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import NormalDist
 
 import torch
 from torch import Tensor, nn
 
-from wkv7cupy.nn import RWKV7, Block
+from wkv7cupy.nn import RWKV7, Block, Ranks
 
 from . import layer
 from .measure import Bench, Row, WrongResult, graph_ms
@@ -19,6 +20,8 @@ BLOCK_TOKENS, BLOCK_WIDTHS = (8, 4096), (768, 2048)
 MODEL = 65536, 2048, 24  # the vocabulary, width and layers of the released 1.5B model
 PASSES = [(1, 1), (32, 1), (256, 1), (1, 1024), (32, 1024)]  # sequences, and tokens in each
 GENERATED = 256
+RANKS = {768: Ranks(64, 64, 32, 128), 2048: Ranks(96, 96, 64, 256), 4096: Ranks(128, 128, 96, 480)}
+ACTIVE = 0.1  # rwkv-sglang measured 14% on the released 1.5B, and 10% on the 7.2B
 BOUND = 5e-2  # of many layers in bfloat16 against the same in float32
 
 
@@ -32,6 +35,27 @@ def at_random(build: Callable[[], nn.Module]) -> nn.Module:
             if not parameter.any():
                 parameter.normal_(std=0.1 * max(parameter.shape) ** -0.5)
     return module.bfloat16()
+
+
+@torch.no_grad()
+def random_model(width: int, layers: int, dtype: torch.dtype = torch.bfloat16, vocab_size: int = 65536) -> RWKV7:
+    """A released model's sizes, with no weight of zero. About `ACTIVE` of the channel mix's units pass its ReLU."""
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        module = RWKV7(vocab_size, width, layers, ranks=RANKS.get(width))
+    for name, x in module.to(dtype).to_empty(device=layer.DEVICE).named_parameters():
+        if x.dim() == 2 and not name.endswith("r_k"):
+            x.normal_(0, 0.5 * x.shape[-1 if name.endswith("weight") else 0] ** -0.5)
+        elif name.endswith("weight"):
+            x.fill_(1)
+        elif ".x_" in name or ".k_" in name:
+            x.uniform_(0.2, 0.8)
+        else:
+            x.normal_(-2 if name.endswith("w0") else 0, 0.1)
+    for each in module.blocks:  # Every unit weighs a constant input negatively, against a spread of 0.39.
+        each.ln2.bias.fill_(0.2)
+        each.ffn.key.weight.add_(NormalDist().inv_cdf(ACTIVE) * 0.39 / (0.2 * width))
+    return module
 
 
 def checked(case: str, got: list[Tensor], want: list[Tensor]) -> float:

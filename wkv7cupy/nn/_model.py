@@ -118,6 +118,18 @@ class RWKV7(nn.Module):
         x, states = self._through_blocks(x, states, return_state, sequences)
         return self.head(x), State(*[torch.stack(parts) for parts in zip(*states)]) if return_state else None
 
+    def lay_out_for_decoding(self) -> RWKV7:
+        """Transpose each `ffn.value.weight` in memory, so that a step can skip the rows whose input is zero.
+
+        Like `memory_format`, it changes only strides, in place. Return the model.
+        """
+        for name, x in self.named_parameters():
+            if name.endswith("ffn.value.weight") and type(x) is nn.Parameter:
+                with torch.inference_mode(x.is_inference()), torch.no_grad():
+                    x.data = x.T.contiguous().T
+                    x.grad = None if x.grad is None else x.grad.T.contiguous().T
+        return self
+
     def new_pool(self, slots: int, dtype: torch.dtype = torch.float32) -> State:
         """Return so many states of zeros. `dtype` is that of `wkv`. The last tokens have the layers' own."""
         if dtype not in (torch.float32, torch.float16, torch.bfloat16, self.ln_out.weight.dtype):
