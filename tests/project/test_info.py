@@ -84,6 +84,11 @@ def failing_compile(fake):
         (gpu_of(61), "NVRTC 13.0 compiles for sm_75 and up, but this GPU is sm_61.*pip install cupy-cuda12x"),
         (gpu_of(37), "this GPU is sm_37.*pip install cupy-cuda11x"),
         (gpu_of(130), "NVRTC 13.0 compiles for up to sm_120, but this GPU is sm_130"),
+        (
+            gpu_of(103),
+            "NVRTC 13.0 compiles for only sm_75.*sm_100, sm_120, but this GPU is sm_103.*pip install cupy-cuda13x",
+        ),
+        (gpu_of(110), "NVRTC 13.0 compiles for only .*, but this GPU is sm_110.*pip install cupy-cuda13x"),
         (old_driver, "NVRTC 13.0 was loaded, but the driver supports only CUDA 12.*PyTorch"),
         (old_nvrtc, "NVRTC 11.7 is too old.*11.8"),
         (failing_compile, "did not compile and load for sm_90 with NVRTC 13.0.*expected a ';'"),

@@ -119,8 +119,11 @@ def check_compiler(capability: int) -> None:
             f"Uninstall CUDA {major}'s CuPy and NVRTC, which even an older CuPy loads if it finds it, then run "
             f"{_install(12 if capability >= 50 else 11)}."
         )
-    if capability // 10 > max(targets) // 10:  # within a generation, a GPU runs its predecessors' code
+    # CuPy asks for the GPU's own target, or for the newest if that is older. Its code runs within its generation.
+    target = min(capability, max(targets))
+    if target not in targets or target // 10 != capability // 10:
+        reach = f"up to sm_{target}" if target in targets else "only " + ", ".join(f"sm_{each}" for each in targets)
         raise RuntimeError(
-            f"NVRTC {major}.{minor} compiles for up to sm_{max(targets)}, but this GPU is sm_{capability}. "
+            f"NVRTC {major}.{minor} compiles for {reach}, but this GPU is sm_{capability}. "
             f"Uninstall CuPy and NVRTC, then run {_install(driver)}."
         )
