@@ -2,13 +2,10 @@
 #pragma once
 #include "common/elements.cuh"
 
-#if ELEMENT == 0
-using Element = float;
-#elif ELEMENT == 1
-using Element = bf16;
-#else
-using Element = f16;
-#endif
+template <int NUMBER>
+using ElementType = Either<NUMBER == 0, float, Either<NUMBER == 1, bf16, f16>>;
+
+using Element = ElementType<ELEMENT>;
 constexpr bool ELEMENT_IS_F16 = ELEMENT == 2;
 
 // Shared memory, whose size Python has to know before the kernel is compiled.

@@ -5,6 +5,13 @@
 constexpr int N = HEAD_SIZE;
 constexpr int CHECKPOINT_TOKENS = 64;
 
+// The type of y, dy and the gradients. The time mix takes them in one with more range than float16.
+#ifndef RESULT
+#define RESULT ELEMENT
+#endif
+using Result = ElementType<RESULT>;
+constexpr bool RESULT_IS_F16 = RESULT == 2;
+
 enum class DecayForm : int { factor, log, loglog, logit };
 
 enum class PoolType : int { float32, bfloat16, float16 };
@@ -16,8 +23,9 @@ struct Job {
 
 struct Call : Batch {
   // [B, T, H, N]; w and dw are float32 if `wide_w`
-  const Element *r, *w, *k, *v, *a, *b, *dy;
-  Element *y, *dr, *dw, *dk, *dv, *da, *db;
+  const Element *r, *w, *k, *v, *a, *b;
+  const Result* dy;
+  Result *y, *dr, *dw, *dk, *dv, *da, *db;
   // [sequences, H, N, N]
   const float *state, *dfinal;
   float *final, *dstate;
@@ -48,7 +56,7 @@ struct Call : Batch {
 // For w and dw, if `wide_w`.
 DEVICE const float* wide(const Element* array) { return reinterpret_cast<const float*>(array); }
 
-DEVICE float* wide(Element* array) { return reinterpret_cast<float*>(array); }
+DEVICE float* wide(Result* array) { return reinterpret_cast<float*>(array); }
 
 // Where an element lies in one head's state.
 DEVICE int state_offset(int value, int key, bool transposed = false) {

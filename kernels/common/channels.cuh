@@ -116,7 +116,8 @@ struct Token {
   }
 
   // The same as it lies in memory.
-  DEVICE Raw load(const Element* array, bool wanted = true) const {
+  template <class T>
+  DEVICE Stored<T, SPAN> load(const T* array, bool wanted = true) const {
     return load_stored(array + at, live && wanted ? count : 0, ALIGNED);
   }
 

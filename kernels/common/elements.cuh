@@ -10,6 +10,19 @@ struct f16 {
   u16 bits;
 };
 
+template <bool FIRST, class P, class Q>
+struct Choice {
+  using Type = P;
+};
+
+template <class P, class Q>
+struct Choice<false, P, Q> {
+  using Type = Q;
+};
+
+template <bool FIRST, class P, class Q>
+using Either = typename Choice<FIRST, P, Q>::Type;
+
 DEVICE float to_float(float x) { return x; }
 
 DEVICE float to_float(bf16 x) { return as_float(u32(x.bits) << 16); }

@@ -1,13 +1,15 @@
-// From the gradients of WKV7's inputs to those of the time mix's, in place. `da` may lie over `drate`.
+// From the gradients of WKV7's inputs to those of the time mix's, which may lie over them, and `drate` over `da`.
 #include "mix/strips.cuh"
 
 KERNEL(THREADS, RESIDENT_BLOCKS) mix_gradients(const StripsCall call) {
   Strip strip(call);
   Weights W = read_weights(call, strip.head), dW = {};
   strip.each_token([&](const Token& token, i64) {
-    Raw dr = token.load(call.dr), dk = token.load(call.dk), da = token.load(call.da), db = token.load(call.db);
+    auto dr = load_result(token, call.dr, call.wide_dr), dk = load_result(token, call.dk, call.wide_dk);
+    auto da = load_result(token, call.da, call.wide_da), db = load_result(token, call.db, call.wide_db);
     Raw r = token.load(call.r), w = token.load(call.w), k = token.load(call.k), rate = token.load(call.rate);
-    Raw dlog = token.load(call.dw), dv = token.load(call.dv), dout = token.load(call.dout), g = token.load(call.g);
+    auto dlog = load_result(token, call.dw, call.wide_dw), dv = load_result(token, call.dv, call.wide_dv);
+    Raw dout = token.load(call.dout), g = token.load(call.g);
     RawValues given(call, token);
 
     Keys keys(widen(k), widen(rate), W);

@@ -7,7 +7,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) mix_operands(const StripsCall call) {
   Weights W = read_weights(call, strip.head), dW = {};
   strip.each_token([&](const Token& token, i64 row) {
     Raw r = token.load(call.r), w = token.load(call.w), k = token.load(call.k), rate = token.load(call.rate);
-    Raw g = token.load(call.g, BACKWARD), y = token.load(call.y, BACKWARD), dout = token.load(call.dout, BACKWARD);
+    Raw g = token.load(call.g, BACKWARD);
+    auto y = KeptY::load(token, call.y, BACKWARD);
+    Raw dout = token.load(call.dout, BACKWARD);
     RawValues values(call, token, BACKWARD || call.v_first);
 
     Keys keys(widen(k), widen(rate), W);
@@ -23,7 +25,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) mix_operands(const StripsCall call) {
       return;
     }
 
-    Normalized norm(widen(y), call.eps);
+    Normalized norm(KeptY::restore(y), call.eps);
     token.write(call.dg, widen(dout) * ungated(norm, bonus, v, W));
     token.write(call.made_dy, gradient_of_y(widen(dout) * widen(g), norm, W, dW));
   });

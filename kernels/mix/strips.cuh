@@ -1,15 +1,7 @@
 // How the kernels that run apart from WKV7 share out tokens. A thread keeps the same channels of the same head, and
 // takes every `strips`-th token. So it reads its weights once, and sums its share of their gradients in registers.
 #pragma once
-#include "mix/equations.cuh"
-
-struct StripsCall : MixCall {
-  // [B, T, H, N]: WKV7's inputs, and the gradient of its result
-  Element *made_w, *made_k, *made_v, *made_a, *made_b, *made_dy;
-  float* bonus;  // [B, T, H]
-  i64 tokens;    // B T
-  int strips;
-};
+#include "mix/between.cuh"
 
 DEVICE bool is_live(const StripsCall& call, i64 token) {
   if (call.mask && !call.mask[token]) return false;

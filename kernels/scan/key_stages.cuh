@@ -32,7 +32,8 @@ struct Shared : Stages<Stage> {
 
 struct Inputs {
   Incoming<float, PADDED> u, x;
-  Incoming<Element, PADDED> v, dy;
+  Incoming<Element, PADDED> v;
+  Incoming<Result, PADDED> dy;
   Incoming<Element, OWNED> r, k, a, b;
   IncomingDecay<OWNED> w;
 

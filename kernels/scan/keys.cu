@@ -123,7 +123,7 @@ DEVICE void sweep_chunk(const Call& call, const Tokens& tokens, StateLines& dS, 
     float dv = sum_of_own_part(parts);
     int t = first + member_index() / LINES, value = top + member_index() % LINES;
     if (t < tokens.count && real_channel<OWNED>(value)) {
-      call.dv[tokens.at(t, value)] = from_float<Element>(tokens.live(t) ? dv : 0);
+      call.dv[tokens.at(t, value)] = from_float<Result>(tokens.live(t) ? dv : 0);
     }
     if (member_index() > 0) continue;
     own_lines(chunk.x[first]) = earlier.solved;

@@ -22,12 +22,22 @@ struct Stage {
 
 using Shared = Stages<Stage>;
 
+#if ADJOINT
+using Value = Result;
+
+DEVICE const Value* values_of(const Call& call) { return call.dy; }
+#else
+using Value = Element;
+
+DEVICE const Value* values_of(const Call& call) { return call.v; }
+#endif
+
 struct Inputs {
   Incoming<Element, PADDED> r, k, a, b;
   IncomingDecay<PADDED> w;
-  Incoming<Element, OWNED> input;
+  Incoming<Value, OWNED> input;
 
-  DEVICE void fetch(const Call& call, const Tokens& tokens, const Element* values, int first_value) {
+  DEVICE void fetch(const Call& call, const Tokens& tokens, const Value* values, int first_value) {
     if (is_whole(tokens)) {
       load<true>(call, tokens, values, first_value);
     } else {
@@ -36,7 +46,7 @@ struct Inputs {
   }
 
   template <bool WHOLE>
-  DEVICE void load(const Call& call, const Tokens& tokens, const Element* values, int first_value) {
+  DEVICE void load(const Call& call, const Tokens& tokens, const Value* values, int first_value) {
     a.fetch<WHOLE>(call.a, tokens);
     b.fetch<WHOLE>(call.b, tokens);
     w.fetch<WHOLE>(call, tokens);
@@ -83,7 +93,7 @@ DEVICE void take_whole_chunk(StateLines& S, Stage& chunk) {
 }
 
 DEVICE void drain(const Call& call, const Tokens& tokens, Stage& chunk, int first_value) {
-  Element* outputs = ADJOINT ? call.dv : call.y;
+  Result* outputs = ADJOINT ? call.dv : call.y;
   float* solved = static_cast<float*>(ADJOINT ? call.x : call.u);
   each_run<OWNED>([&](int, int t, int column) {
     if (t >= tokens.count || !real_channel<OWNED>(first_value + column)) return;
@@ -94,12 +104,12 @@ DEVICE void drain(const Call& call, const Tokens& tokens, Stage& chunk, int firs
     UNROLL
     for (int member = 0; member < TEAM; member++)
       parts[member] = vector_at<RUN>(chunk.output[member] + t * OWNED + column);
-    Vector<Element, RUN> output;
+    Vector<Result, RUN> output;
     UNROLL
     for (int j = 0; j < RUN; j++) {
       // In the order of team_sum, so that scan/step.cu gives the same bits.
       auto pair = [&](int member) { return parts[member].x[j] + parts[member + 1].x[j]; };
-      output.x[j] = from_float<Element>(tokens.live(t) ? (pair(0) + pair(2)) + (pair(4) + pair(6)) : 0);
+      output.x[j] = from_float<Result>(tokens.live(t) ? (pair(0) + pair(2)) + (pair(4) + pair(6)) : 0);
     }
     vector_at<RUN>(outputs + at) = output;
   });
@@ -123,7 +133,7 @@ struct Sweep {
 
   DEVICE void produce() const {
     auto tokens_of = [&](int turn) { return piece.chunk<CHUNK>(call, chunk_of(turn)); };
-    const Element* values = from_identity ? nullptr : ADJOINT ? call.dy : call.v;
+    const Value* values = from_identity ? nullptr : values_of(call);
     Inputs inputs = {};  // a summary lacks some
     inputs.fetch(call, tokens_of(0), values, first_value);
     ROLLED

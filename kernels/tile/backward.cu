@@ -33,7 +33,7 @@ struct Io {
       commit_copies();
       await_copies<0>();
       slot.v.round_to_bf16();
-      slot.dy.round_to_bf16();
+      if (RESULT_IS_F16) slot.dy.round_to_bf16();
     }
 
     DEVICE void drain(Slot& slot, const Tokens& tokens) const {
@@ -48,7 +48,7 @@ struct Io {
   struct ValueResults {
     DEVICE ValueResults(const Io&, int) {}
 
-    DEVICE static void leave_dv(Block<N, true> block, const Accumulator& dv) { block.store(pack<Element>(dv)); }
+    DEVICE static void leave_dv(Block<N, true> block, const Accumulator& dv) { block.store(pack<Result>(dv)); }
 
     DEVICE void take(Slot*) const {}
 

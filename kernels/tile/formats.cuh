@@ -6,7 +6,7 @@ struct Format {
   using W = Element;
   using K = Element;
   using AB = Element;
-  using Result = Element;  // y, and the gradients
+  using Result = ::Result;  // y, and the gradients
 
   static constexpr bool MAY_BE_STRONG = true;  // the strong path reads the inputs again, from global memory
   static constexpr bool ROTATES_A = true;      // see products_by_token

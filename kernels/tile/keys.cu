@@ -266,7 +266,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) tile_keys(const Call call) {
     if (!visit.done() && visit.opens_window()) keys.open_window(S, visit);
     await_copies<0>();
     stage.values[group].v.round_to_bf16<GROUP_THREADS>();
-    stage.values[group].dy.round_to_bf16<GROUP_THREADS>();
+    if (RESULT_IS_F16) stage.values[group].dy.round_to_bf16<GROUP_THREADS>();
     publish();
     sync_block();
     if (has_gradients) keys.drain(other, tokens);

@@ -27,11 +27,14 @@ struct Io {
     slot.keys.b.fetch(call.b, tokens);
     if (WITH_R) slot.keys.r.fetch(call.r, tokens);
     if (WITH_K) slot.keys.k.fetch(call.k, tokens);
-    slot.values.fetch((ADJOINT ? call.dy : call.v) + first_row % N, tokens);
+    if (ADJOINT) return slot.values.fetch(call.dy + first_row % N, tokens);
+    slot.values.fetch(call.v + first_row % N, tokens);
   }
 
   // Once those have landed, leaves r, w, k, a and b as `Format` says.
-  DEVICE void make_operands(Slot& slot, const Tokens&) const { slot.values.round_to_bf16(); }
+  DEVICE void make_operands(Slot& slot, const Tokens&) const {
+    if (!ADJOINT || RESULT_IS_F16) slot.values.round_to_bf16();
+  }
 
   // A consumer's view of the values.
   struct Values {

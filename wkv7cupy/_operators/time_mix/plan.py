@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import lru_cache
 
 from ..._core.plan import Plan, ceil_div, lay_out
 from ..._cuda.arguments import Launch, Place
 from ..._cuda.copy import zeros
 from ..._cuda.device import Device
-from ..._cuda.program import Program
+from ..._cuda.program import ELEMENT_TYPES, Program
 from ..sums import add_up, sum_program
 from ..wkv7 import plan as wkv7
-from ..wkv7.family import Build
+from ..wkv7.family import Build, Family
+from ..wkv7.problem import TOKENS
 from ..wkv7.scan import SCAN
+from ..wkv7.step import STEPPER
 from ..wkv7.tile import TILE
 from .fused import FUSED, FUSED_STEPPER, LARGEST_STEPPED_HEAD
 from .problem import WEIGHTS, Problem
@@ -22,20 +25,34 @@ _THREADS = 128
 _RESIDENT_BLOCKS = {"operands": {4: 6, 8: 4}, "output": {4: 8, 8: 6}, "gradients": {4: 3, 8: 2}}
 
 
-def _small(name: str, build: Build, backward: bool = False) -> Program:
-    span = 4 if build.dtype == "float32" and build.size <= 128 else 8
-    lanes = 1 << (ceil_div(build.size, span) - 1).bit_length()
+def _small(name: str, core: Build, backward: bool = False) -> Program:
+    """`core` is the build of WKV7's kernels."""
+    span = 4 if core.dtype == "float32" and core.size <= 128 else 8
+    lanes = 1 << (ceil_div(core.size, span) - 1).bit_length()
     resident = _RESIDENT_BLOCKS[name][span] // (1 + backward)
-    return build.program(f"mix_{name}", _THREADS, 0, 1, resident, SPAN=span, LANES=lanes, BACKWARD=backward)
+    constants = {"SPAN": span, "LANES": lanes, "BACKWARD": backward}
+    if core.result and (backward or name != "operands"):
+        constants["BETWEEN"] = ELEMENT_TYPES.index(core.result)
+    return core._replace(result=None).program(f"mix_{name}", _THREADS, 0, 1, resident, **constants)
+
+
+def _separate(build: Build, family: Family) -> Build:
+    """WKV7's results can overflow float16 where the layer's do not. They take the type that the family computes in."""
+    return build._replace(result=family.product_dtype) if build.dtype == "float16" else build
 
 
 def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
     """Beside WKV7's own."""
     build = Build(size, dtype, capability)
-    fused = FUSED.programs(build) if capability >= FUSED.oldest_gpu and FUSED.supports(size, dtype) else ()
-    small = *(_small(name, build) for name in _RESIDENT_BLOCKS), _small("operands", build, backward=True)
-    steps = FUSED_STEPPER.programs(build) if size <= LARGEST_STEPPED_HEAD else ()
-    return tuple(dict.fromkeys((*fused, *steps, *small, sum_program(dtype))))
+    tiles = capability >= TILE.oldest_gpu and TILE.supports(size, dtype)
+    fused = tiles and FUSED.supports(size, dtype)
+    found = [*FUSED.programs(build)] if fused else []
+    found += FUSED_STEPPER.programs(build) if size <= LARGEST_STEPPED_HEAD else ()
+    for family in (TILE, SCAN) if tiles and not fused else (SCAN,):
+        core = _separate(build, family)
+        found += (*family.programs(core), *STEPPER.programs(core)) if core != build else ()
+        found += (*(_small(name, core) for name in _RESIDENT_BLOCKS), _small("operands", core, backward=True))
+    return tuple(dict.fromkeys((*found, sum_program(dtype))))
 
 
 def _token_bytes(problem: Problem) -> int:
@@ -58,7 +75,7 @@ def _choose_kernels(mix: Problem, device: Device, serving: bool) -> wkv7.Kernels
     steps_fused = only_steps and mix.size <= LARGEST_STEPPED_HEAD and mix.kernel != SCAN.name
     if steps_fused or (plain.family is TILE and FUSED.supports(mix.size, mix.dtype)):
         return plain._replace(family=FUSED, stepper=FUSED_STEPPER, constants=_constants(mix))
-    return plain
+    return plain._replace(build=_separate(plain.build, SCAN if only_steps else plain.family))
 
 
 class _Planner:
@@ -69,6 +86,8 @@ class _Planner:
         self.core = wkv7.Planner(mix.recurrence(), device, serving, _choose_kernels(mix, device, serving))
         self.fused, self.build = self.core.family is FUSED, self.core.build
         self.saved, self.y = self.core.use_saved(), lay_out("saved", kept(mix))[0][-1]
+        self.is_wider = self.build.result == "float32"  # than the tokens, so that no result can lie over one of them
+        self.result_bytes = _token_bytes(mix) * (1 + self.is_wider)
 
     def forward(self, saves: bool) -> Plan:
         if self.fused:
@@ -101,12 +120,15 @@ class _Planner:
         core.launch_jobs(program, split.jobs, split, *relay, shares)
         return shares, terms
 
-    def make_room(self, *others: str) -> tuple[Place, ...]:
-        """Point WKV7's kernels at operands in the workspace, and return the places under the small kernels' names."""
-        names = ("w", "k", *["v"] * self.mix.residual, "a", "b", *others)
-        places = self.core.reserve(**dict.fromkeys(names, _token_bytes(self.mix)))
+    def operands(self) -> dict[str, int]:
+        """The bytes of each of WKV7's inputs that the layer's own array cannot serve as."""
+        return dict.fromkeys(("w", "k", *["v"] * self.mix.residual, "a", "b"), _token_bytes(self.mix))
+
+    def hand_over(self, prefix: str, arrays: Mapping[str, int]) -> tuple[Place, ...]:
+        """Point WKV7's kernels at arrays in the workspace, and return the places under the small kernels' names."""
+        places = self.core.reserve(**arrays)
         self.core.share(*places)
-        return tuple(place._replace(field=f"made_{place.field}") for place in places)
+        return tuple(place._replace(field=f"{prefix}_{place.field}") for place in places)
 
     def strips(self, program: Program) -> int:
         """As many as fill the GPU once."""
@@ -122,22 +144,29 @@ class _Planner:
             self.core.add(Launch(program, blocks, constants, places))
 
     def separate_forward(self, saves: bool) -> None:
-        made, y = self.make_room(), self.y if saves else Place("y", "out")
+        made = self.hand_over("made", self.operands())
         made += self.core.reserve(bonus=self.mix.batch * self.mix.length * self.mix.heads * 4)
-        self.core.share(y)
+        if self.is_wider:
+            y = *self.hand_over("wide", {"y": self.result_bytes}), self.y
+        else:
+            y = (self.y if saves else Place("y", "out"),)
+            self.core.share(*y)
         self.launch_small(_small("operands", self.build), made)
         self.core.forward()
-        self.launch_small(_small("output", self.build), (*made, y))
+        self.launch_small(_small("output", self.build), made + y)
 
     def separate_backward(self) -> tuple[Place, int]:
         gradients = _small("gradients", self.build)
-        made, strips = self.make_room("dy"), self.strips(gradients)
+        made, strips = self.hand_over("made", self.operands() | {"dy": self.result_bytes}), self.strips(gradients)
         shares = self.reserve_shares(strips)
-        rest = Place("da", "drate"), *self.core.reserve(db=_token_bytes(self.mix))
-        self.core.share(*rest)
+        if self.is_wider:
+            results = self.hand_over("wide", {f"d{name}": self.result_bytes for name in TOKENS})
+        else:
+            results = Place("da", "drate"), *self.core.reserve(db=self.result_bytes)
+            self.core.share(*results)
         self.launch_small(_small("operands", self.build, backward=True), (*made, self.y, shares), strips)
         self.core.backward(recomputes=not self.saved)
-        self.launch_small(gradients, (*rest, shares), strips)
+        self.launch_small(gradients, (*results, shares), strips)
         return shares, strips
 
 

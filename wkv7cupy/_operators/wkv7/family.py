@@ -19,8 +19,10 @@ class Build(NamedTuple):
     size: int
     dtype: str
     capability: int
+    result: str | None = None  # the type of y, dy and the gradients, if that is not `dtype`
 
     def program(self, name: str, *launch: int, **constants: int) -> Program:
+        constants |= {"RESULT": ELEMENT_TYPES.index(self.result)} if self.result else {}
         return program(name, *launch, HEAD_SIZE=self.size, ELEMENT=ELEMENT_TYPES.index(self.dtype), **constants)
 
 
@@ -28,6 +30,7 @@ class Family(ABC):
     name: str  # as in `kernel=`
     oldest_gpu = 0
     splits = False  # whether a long sequence may run as segments
+    product_dtype: str  # of the operands of its products
     kept_width: int  # the bytes of each number that it keeps
 
     def supports(self, size: int, dtype: str) -> bool:

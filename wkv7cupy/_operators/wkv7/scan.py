@@ -13,7 +13,7 @@ WARPGROUP = 128
 
 
 class Scan(Family):
-    name, kept_width = "scan", 4
+    name, product_dtype, kept_width = "scan", "float32", 4
 
     def forward(self, build: Build, serving: bool = False, saving: bool = False, alone: bool = False) -> Program:
         return _sweep(build, serving=serving)

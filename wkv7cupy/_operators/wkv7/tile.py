@@ -29,7 +29,8 @@ _PLAIN = Io()
 
 
 class Tile(Family):
-    name, oldest_gpu, splits, kept_width = "tile", 80, True, 2
+    name, product_dtype, kept_width = "tile", "bfloat16", 2
+    oldest_gpu, splits = 80, True
 
     def supports(self, size: int, dtype: str) -> bool:
         return dtype in ("bfloat16", "float16") and size in TILE_HEAD_SIZES
@@ -85,7 +86,7 @@ def sweep(
     alone: bool = False,
 ) -> Program:
     """A block that is `alone` on its multiprocessor would wait for four producers, so it takes up to eight."""
-    size, _, capability = build
+    size, capability = build.size, build.capability
     all_rows = 2 * size if summary else size
     rows = min(all_rows, 128)
     keeps_solved = size > _LARGEST_WHOLE_HEAD and not summary and not serving
@@ -111,7 +112,7 @@ def sweep(
 
 
 def backward(build: Build, io: Io = _PLAIN) -> Program:
-    size, _, capability = build
+    size, capability = build.size, build.capability
     ring, fit = (partial(function, alignment=_alignment(build)) for function in (ring_bytes, fitting))
     in_slot, handed_over = (6, 0) if _is_grouped(build) else (4, 2)  # tiles, of which u and x may be either
     window = 4 * (_key_tiles_bytes(build, size) + in_slot * tile_bytes(size) + _MATRICES_BYTES + io.slot_bytes)
