@@ -14,6 +14,8 @@ from ..._cuda.program import ELEMENT_TYPES, Program, program
 from .problem import Problem
 from .split import CHECKPOINT_TOKENS
 
+BARRIER_BYTES = 8
+
 
 class Build(NamedTuple):
     size: int
@@ -63,7 +65,7 @@ class Family(ABC):
 
 def ring_bytes(buffer: int, count: int, alignment: int = 128) -> int:
     """Each buffer comes with two barriers."""
-    return count * buffer + ceil_div(16 * count, alignment) * alignment
+    return count * buffer + ceil_div(2 * BARRIER_BYTES * count, alignment) * alignment
 
 
 def fitting(buffer: int, room: int, most: int, alignment: int = 128) -> int:

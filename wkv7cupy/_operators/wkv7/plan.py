@@ -22,7 +22,8 @@ FAMILIES = (SCAN, TILE)
 _FEWEST_TILE_TOKENS = 4  # a sequence, on average; with fewer the scan is faster
 _FEWEST_SCHEDULED_TOKENS = 256  # with fewer, the order of a packed batch is not worth a launch
 _CHAIN_ROWS = 4  # of the state, to a block
-_ORDER = Build(1, "float32", 0).program("schedule_order", 256, 2 * 128 * 4)
+_RANKS = 128  # of lengths, each with a count and a next place
+_ORDER = Build(1, "float32", 0).program("schedule_order", 256, 2 * _RANKS * 4)
 _RELAY = Build(1, "float32", 0).program("schedule_relay", 256)
 
 

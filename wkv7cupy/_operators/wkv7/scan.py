@@ -5,9 +5,10 @@ from __future__ import annotations
 from ..._core.plan import ceil_div
 from ..._cuda.device import shared_room
 from ..._cuda.program import Program
-from .family import Build, Family, fitting, ring_bytes
+from .family import BARRIER_BYTES, Build, Family, fitting, ring_bytes
 
 _CHUNK = 8
+_TEAM = 8
 _MOST_STAGES = 4
 WARPGROUP = 128
 
@@ -20,9 +21,14 @@ class Scan(Family):
 
     def backward(self, build: Build, alone: bool) -> tuple[Program, ...]:
         padded, lines, owned = layout(build.size)
-        floats = _CHUNK * (4 * padded + 12 * owned + 16 * lines + 4 * (_CHUNK + 1)) + 2 * owned
+        value_rows = 4 * _CHUNK * padded  # u, v, x and dy
+        key_rows = 8 * _CHUNK * owned  # r, d, its slope, k, a, b, and two that are decayed
+        projections = 4 * _CHUNK * (owned + 4 * lines)  # dr, da, db and dk, padded
+        totals, token_products = 2 * owned, 4 * _CHUNK * (_CHUNK + 1)  # the former are P and the overlap
+        floats = value_rows + key_rows + projections + totals + token_products
+        state_gradient = padded * (padded + 4)
         # One kernel beats two if every stage fits. Wider heads take several blocks, and narrower ones gain nothing.
-        shared = ring_bytes(4 * (floats + padded * (padded + 4)) + 8, _MOST_STAGES, 16)  # with dS and a third barrier
+        shared = ring_bytes(4 * (floats + state_gradient) + BARRIER_BYTES, _MOST_STAGES, 16)  # with a third barrier
         if padded == 64 and shared <= shared_room(build.capability, 1):
             constants = _constants(build.size, _MOST_STAGES)
             return (build.program("scan_keys", 3 * WARPGROUP, shared, **constants, SWEEPS=True),)
@@ -64,7 +70,10 @@ def _staged(name: str, build: Build, stage_floats: int, resident: int, **constan
 
 def _sweep(build: Build, *, adjoint: bool = False, history: bool = False, serving: bool = False) -> Program:
     padded, _, owned = layout(build.size)
-    floats = _CHUNK * (5 * padded + 2 * owned) + 8 * (_CHUNK * owned + 16)
+    key_rows = 5 * _CHUNK * padded  # r, d, k, a and b
+    value_rows = 2 * _CHUNK * owned  # v and u, or their gradients
+    outputs = _TEAM * (_CHUNK * owned + 16)  # each member's part, padded
+    floats = key_rows + value_rows + outputs
     return _staged(
         "scan_sweep", build, floats, 2 if padded <= 64 else 1, ADJOINT=adjoint, HISTORY=history, SERVING=serving
     )

@@ -10,6 +10,8 @@ from ..._cuda.program import ELEMENT_TYPES, Program
 from .family import Build
 from .scan import WARPGROUP, layout
 
+_SMALLEST_BYTES = 16  # of anything in shared memory that is aligned for vectors
+
 
 class Stepper(NamedTuple):
     name: str = "scan_step"
@@ -17,9 +19,12 @@ class Stepper(NamedTuple):
 
     def program(self, build: Build, state_dtype: str, transposed: bool) -> Program:
         padded, lines, owned = layout(build.size)
-        shared = most_tokens(build.size) * (4 * padded * (8 + self.kept_rows) + 16 * (not self.kept_rows) + 16 + 8)
+        row, end_slot = 4 * padded, 8
+        token = 8 * row + _SMALLEST_BYTES  # six operands, y and u, and whether it is live
+        kept = max(self.kept_rows * row, _SMALLEST_BYTES)
         staged = transposed and state_dtype != "float32" and build.size == 64 and build.capability >= 80
-        shared += 2 * build.size**2 if staged else 16
+        staged_state = 2 * build.size**2 if staged else _SMALLEST_BYTES
+        shared = staged_state + most_tokens(build.size) * (token + kept + end_slot)
         wanted = 8 if padded <= 64 else 4 if padded == 128 else 2
         resident = max(count for count in range(1, wanted + 1) if shared <= shared_room(build.capability, count))
         constants = {

@@ -11,9 +11,14 @@ from ..._cuda.device import shared_room
 from ..._cuda.program import Program
 from .family import Build, Family, fitting, ring_bytes
 from .problem import TILE_HEAD_SIZES, Problem
+from .split import CHECKPOINT_TOKENS
 
 _LARGEST_WHOLE_HEAD = 64  # above it the backward pass is two kernels
-_MATRICES_BYTES = 4 * 16 * 16 * 2
+_OWNED_KEYS = 64  # of a block in the second of those
+_CHUNK = 16
+_WINDOW = CHECKPOINT_TOKENS // _CHUNK
+_MATRICES_BYTES = 4 * _CHUNK * _CHUNK * 2
+_TOKENS_BYTES = 24  # a `Tokens`
 
 
 class Io(NamedTuple):
@@ -50,7 +55,7 @@ class Tile(Family):
 
 
 def tile_bytes(width: int) -> int:
-    return 16 * width * 2
+    return _CHUNK * width * 2
 
 
 def _is_grouped(build: Build) -> bool:
@@ -67,7 +72,8 @@ def _padded(build: Build, size: int) -> int:
 
 
 def _key_tiles_bytes(build: Build, width: int) -> int:
-    return _padded(build, 4 * tile_bytes(width) + 4 * width + 25)  # P, a `Tokens` of 24 bytes, and a flag
+    operands, total_decay, strong_flag = 4 * tile_bytes(width), 4 * width, 1  # the first are r, k, a and b
+    return _padded(build, operands + total_decay + _TOKENS_BYTES + strong_flag)
 
 
 def _program(build: Build, name: str, *launch: int, **constants: int) -> Program:
@@ -91,7 +97,8 @@ def sweep(
     rows = min(all_rows, 128)
     keeps_solved = size > _LARGEST_WHOLE_HEAD and not summary and not serving
     values = tile_bytes(min(rows, size))
-    slot = _key_tiles_bytes(build, size) + values + max(tile_bytes(size), _MATRICES_BYTES + keeps_solved * values)
+    w, after_w = tile_bytes(size), _MATRICES_BYTES + keeps_solved * values
+    slot = _key_tiles_bytes(build, size) + values + max(w, after_w)
     slot, alignment = _padded(build, slot + io.slot_bytes), _alignment(build)
     two_fit = rows <= 64 and ring_bytes(slot, 4, alignment) + io.block_bytes <= shared_room(capability, 2)
     resident = 2 if two_fit and not alone else 1
@@ -114,9 +121,11 @@ def sweep(
 def backward(build: Build, io: Io = _PLAIN) -> Program:
     size, capability = build.size, build.capability
     ring, fit = (partial(function, alignment=_alignment(build)) for function in (ring_bytes, fitting))
-    in_slot, handed_over = (6, 0) if _is_grouped(build) else (4, 2)  # tiles, of which u and x may be either
-    window = 4 * (_key_tiles_bytes(build, size) + in_slot * tile_bytes(size) + _MATRICES_BYTES + io.slot_bytes)
-    handover = (2 * size // 16 + handed_over) * tile_bytes(size)
+    tiles, solved = 4 * tile_bytes(size), 2 * tile_bytes(size)  # w, v, dv and dy; u and x
+    in_slot, handed_over = (solved, 0) if _is_grouped(build) else (0, solved)
+    window = _WINDOW * (_key_tiles_bytes(build, size) + tiles + in_slot + _MATRICES_BYTES + io.slot_bytes)
+    state = 2 * size**2
+    handover = 2 * state + handed_over  # S and G
     resident = 2 if size < 64 and ring(window, 1) + ring(handover, 2) <= shared_room(capability, 2) else 1
     room = shared_room(capability, resident) - io.block_bytes
     handovers = fit(handover, room - ring(window, 1), 2)
@@ -127,12 +136,13 @@ def backward(build: Build, io: Io = _PLAIN) -> Program:
 
 
 def _keys(build: Build) -> Program:
-    stage = _key_tiles_bytes(build, 64) + tile_bytes(64) + 4 * tile_bytes(build.size)
+    w, values = tile_bytes(_OWNED_KEYS), 4 * tile_bytes(build.size)  # the latter are u, v, x and dy
+    stage = _key_tiles_bytes(build, _OWNED_KEYS) + w + values
     shared = 2 * stage + _MATRICES_BYTES
     resident = 2 if build.size == 128 and shared <= shared_room(build.capability, 2) else 1  # as registers allow
-    states = 3 * 4 * tile_bytes(build.size)  # those that are kept within a window
+    states = (_WINDOW - 1) * _OWNED_KEYS * build.size * 2  # those that are kept within a window
     fit = shared + states <= shared_room(build.capability, resident)
-    launch = build.size, shared + fit * states, build.size // 64, resident
+    launch = build.size, shared + fit * states, build.size // _OWNED_KEYS, resident
     return _program(build, "tile_keys", *launch, KEPT_IN_SHARED=fit)
 
 
