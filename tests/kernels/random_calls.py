@@ -1,6 +1,7 @@
 """What test_random.py draws and compares. PyTorch makes the inputs and the errors, so all stays on the GPU."""
 
 import contextlib
+import inspect
 import math
 import os
 from functools import partial
@@ -8,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from comparing import compare, differentiate, rounding_errors, rounding_time_mix, rounding_wkv7, widened
 from host.variants import FEWEST_FOR_TILES
 
 import wkv7cupy
@@ -141,30 +143,8 @@ def dirty_memory():
     assert not bands or (torch.cat(bands) == 0xFF).all(), "a kernel wrote outside its arrays"
 
 
-def error(got, want):
-    """As `host.cases.error`."""
-    assert got.shape == want.shape
-    if not want.numel():
-        return 0.0
-    difference, scale = (got.float() - want).abs(), want.abs().clamp(min=1e-5)
-    return float(torch.maximum(difference.norm() / scale.norm(), difference.max() / scale.max() / 4))
-
-
-def compare(bound, got, want):
-    for i, (x, truth) in enumerate(zip(got, want, strict=True)):
-        found = error(x.detach(), truth.detach())
-        assert found <= bound or found <= 1.2 * error(truth.detach().to(x.dtype), truth.detach()), f"{i}: {found:.1e}"
-
-
-def widened(tensors):
-    return [None if x is None else x.detach().float() for x in tensors]
-
-
-def differentiate(function, inputs, cotangents):
-    inputs = [None if x is None else x.detach().requires_grad_() for x in inputs]
-    outputs = [x for x in function(*inputs) if x is not None]
-    given = [x.to(output.dtype) for x, output in zip(cotangents, outputs)]
-    return [*outputs, *torch.autograd.grad(outputs, [x for x in inputs if x is not None], given)]
+# Dirty arrays are kept to the end of a case, and the trials of rounding make too many for that.
+clean_memory = mock.patch.multiple(Tensors, **{n: inspect.getattr_static(Tensors, n) for n in ("empty", "empty_like")})
 
 
 def training(draw):
@@ -177,7 +157,9 @@ def training(draw):
         return lambda *x: wkv7cupy.wkv7(*x, decay=draw.notes["decay"], kernel=kernel, **options)
 
     got = differentiate(on(draw.kernel), inputs, cotangents)
-    compare(draw.bound, got, differentiate(on("scan"), widened(inputs), cotangents))
+    rounding = partial(rounding_wkv7, decay=draw.notes["decay"], **options)
+    moved = partial(clean_memory(rounding_errors), rounding, torch.bfloat16, inputs, cotangents) if draw.tiled else None
+    compare(draw.bound, got, differentiate(on("scan"), widened(inputs), cotangents), moved)
     inferred = [x for x in on(draw.kernel)(*inputs) if x is not None]
     assert all(map(torch.equal, inferred, got)), "inference gives other bits than training"
 
@@ -220,7 +202,9 @@ def mix_training(draw):
     options = draw.options() | {name: draw.note(name, False, True) for name in ("reverse", "return_state")}
     function = partial(call_mix, wkv7cupy.time_mix, **options)
     got = differentiate(partial(function, kernel=draw.kernel), inputs, cotangents)
-    compare(mix_bound(draw), got, differentiate(function, widened(inputs), cotangents))
+    operands = torch.bfloat16 if draw.tiled else draw.dtype
+    moved = partial(clean_memory(rounding_errors), partial(rounding_time_mix, **options), operands, inputs, cotangents)
+    compare(mix_bound(draw), got, differentiate(function, widened(inputs), cotangents), moved)
     again = differentiate(partial(function, kernel=draw.kernel), inputs, cotangents)
     assert all(map(torch.equal, again, got)), "the same call gives other bits"
 
