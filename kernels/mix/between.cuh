@@ -18,8 +18,8 @@ struct StripsCall : MixCall {
   Element *made_w, *made_k, *made_v, *made_a, *made_b;
   Between* made_dy;
   const Between *wide_y, *wide_dr, *wide_dw, *wide_dk, *wide_dv, *wide_da, *wide_db;  // if IS_WIDER
-  float* bonus;  // [B, T, H]
-  i64 tokens;    // B T
+  float* bonus;                                                                       // [B, T, H]
+  i64 tokens;                                                                         // B T
   int strips;
 };
 

@@ -47,7 +47,14 @@ def test_shared_memory_suffices_at_every_head_size_for_as_many_blocks_as_the_pla
     ],
 )
 def test_every_program_compiles_and_fits(wheel, capability, size, dtype):
-    check_all(wheel, capability, size, [*programs(size, dtype, capability), COPY])
+    check_all(wheel, capability, size, [*filter(is_distinct, programs(size, dtype, capability)), COPY])
+
+
+def is_distinct(program):
+    """A float16 time mix has WKV7's builds again, with another type of result. The plainest few stand for them."""
+    defines = dict(program.defines)
+    variations = "SERVING", "SUMMARY", "HISTORY", "POOL_TYPE", "TRANSPOSED"
+    return "RESULT" not in defines or (defines["HEAD_SIZE"] < 256 and not any(map(defines.get, variations)))
 
 
 def check_all(wheel, capability, size, every):

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wkv7cupy._core.plan import lay_out
+from wkv7cupy._cuda.copy import PROGRAM as COPY
 from wkv7cupy._cuda.device import Device
-from wkv7cupy._operators import wkv7
+from wkv7cupy._operators import time_mix, wkv7
 from wkv7cupy._operators.wkv7 import programs
 from wkv7cupy._operators.wkv7.problem import TILE_HEAD_SIZES, Problem
 from wkv7cupy._operators.wkv7.tile import TILE
@@ -167,3 +168,18 @@ def test_any_plan_launches_only_precompiled_programs_on_legal_grids(given, devic
                 assert ends[place.buffer] <= place.offset, "two arrays overlap"
                 ends[place.buffer] = place.offset + place.size
                 assert ends[place.buffer] <= room[place.buffer]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(problems(), st.builds(Device, st.sampled_from([75, 80, 90]), st.integers(1, 200)), st.integers(1, 9))
+def test_any_time_mix_launches_only_precompiled_programs_with_whole_arguments(given, device, few):
+    device = HOPPER if given.kernel == "tile" else device
+    fields = given._asdict() | {"weight_dtype": "float32", "residual": True, "eps": 1e-3}
+    mix = time_mix.problem.Problem(**{name: fields[name] for name in time_mix.problem.Problem._fields})
+    build = given.size, given.dtype, device.capability
+    precompiled = {COPY, *programs(*build), *time_mix.programs(*build)}
+    for operator in time_mix.OPERATORS:
+        for length in given.length, few:
+            for launch in operator.plan(mix._replace(length=length), device, True).launches:
+                assert launch.program in precompiled
+                launch.parameters({})
