@@ -291,6 +291,7 @@ def install(monkeypatch):
     monkeypatch.setattr(_launch, "_kernels", {})
     monkeypatch.setattr(execute, "_records", {})
     monkeypatch.setattr(_graphs, "keep", lambda stream, arrays: machine.streams[stream].kept.extend(arrays))
+    monkeypatch.setattr(_launch, "can_overlap", lambda device: False)
     monkeypatch.setattr(_precompile, "failure_at_import", None)
     monkeypatch.setattr(_runtime, "_load_packaged_nvrtc", lambda major: None)
     forget_the_runtime()

@@ -69,6 +69,21 @@ DEVICE int poll(const int* counter) { return *static_cast<const volatile int*>(c
 
 DEVICE void fence() { __threadfence(); }
 
+// From sm_90 a kernel may be launched to overlap the one before it in its stream. It starts once all of that one's blocks
+// have let it. Until it has awaited that kernel, it must write nothing, and read nothing that any kernel may still write.
+
+DEVICE void let_next_kernel_start() {
+#if CAPABILITY >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_previous_kernel() {
+#if CAPABILITY >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Left to itself, the compiler merges this with an unaligned store in another branch, and keeps the slower.
 DEVICE void store_four(float* to, const float* x) {
   asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
@@ -107,6 +122,11 @@ DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0
 // Numbers. A pair of 16-bit numbers has its first in the low half.
 
 DEVICE int leading_zeros(u32 x) { return __clz(x); }
+
+DEVICE int count_ones(u32 x) { return __popc(x); }
+
+// The low halves of two words as a pair, or the high ones.
+DEVICE u32 join_halves(u32 first, u32 second, bool high) { return __byte_perm(first, second, high ? 0x7632 : 0x5410); }
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 
@@ -234,6 +254,14 @@ DEVICE void await_phase(u64* barrier, int parity) {
 // Writes zeros, and reads nothing, unless `live`.
 DEVICE void copy_async(void* to, const void* from, bool live) {
   asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(int(live))
+               : "memory");
+}
+
+// The same, where other warps will want the rest of the cache line.
+DEVICE void copy_line_async(void* to, const void* from, bool live) {
+  asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }"
                :
                : "r"(shared_address(to)), "l"(from), "r"(int(live))
                : "memory");

@@ -220,6 +220,8 @@ u32 vote(bool yes, int line) {
   return votes;
 }
 
+void await_previous_kernel() { pass_the_wait(); }
+
 // Every other block has finished or has not begun, so a count that is short by now always will be.
 int poll(const int* counter) {
   if (++polls > 1 << 20) fail("deadlock: it polls a counter that no finished block has raised");

@@ -57,6 +57,10 @@ int poll(const int* counter);
 
 inline void fence() {}
 
+inline void let_next_kernel_start() {}
+
+void await_previous_kernel();
+
 inline void store_four(float* to, const float* x) {
   struct alignas(16) Four {
     float x[4];
@@ -85,6 +89,12 @@ inline void prefetch(const void* address) { *static_cast<const volatile char*>(a
 // Numbers.
 
 inline int leading_zeros(u32 x) { return x ? __builtin_clz(x) : 32; }
+
+inline int count_ones(u32 x) { return __builtin_popcount(x); }
+
+inline u32 join_halves(u32 first, u32 second, bool high) {
+  return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+}
 
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 
@@ -119,6 +129,9 @@ void arrive_in_phase(u64* barrier);
 void await_phase(u64* barrier, int parity, int line = __builtin_LINE());
 
 void copy_async(void* to, const void* from, bool live);
+
+inline void copy_line_async(void* to, const void* from, bool live) { copy_async(to, from, live); }
+
 void commit_copies();
 void await_copies(int groups_left_in_flight);
 

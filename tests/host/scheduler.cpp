@@ -43,7 +43,7 @@ constexpr Collective BARRIER{"a barrier", nullptr, false};
 using Context = void* [5];
 
 struct Fiber {
-  Context context;
+  Context context, ending;
   const Collective* waits_at;  // null once it has returned
   int line;
 };
@@ -79,7 +79,7 @@ void suspend(const Collective* collective, int line) {
 void fiber_main() {
   for (;;) {
     suspend(nullptr, 0);
-    kernel();
+    if (!__builtin_setjmp(fibers[thread].ending)) kernel();
   }
 }
 
@@ -197,6 +197,17 @@ void meet_at_barrier(Arrival arrival, int line) {
 }
 
 void wake_warps() { woken |= std::exchange(asleep, 0); }
+
+extern "C" {
+bool stops_at_the_wait;
+int stopped_threads;
+}
+
+void pass_the_wait() {
+  if (!stops_at_the_wait) return;
+  stopped_threads++;
+  jump(fibers[thread].ending);
+}
 
 void fail(const char* format, ...) {
   const int prefix = sprintf(failure->message, "block %d, thread %d: ", block, thread);

@@ -35,6 +35,9 @@ void meet_at_barrier(Arrival arrival, int line);
 
 void wake_warps();
 
+// Ends this thread, if the launch is to show only what a kernel does while the one before it may still run.
+void pass_the_wait();
+
 // Abandons the launch.
 [[noreturn, gnu::format(printf, 1, 2)]] void fail(const char* format, ...);
 

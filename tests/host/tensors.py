@@ -1,6 +1,7 @@
 """Host tensors that pose as a GPU's, so that `nn`'s kernels run in the host build."""
 
 import contextlib
+import ctypes
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,8 @@ from wkv7cupy._cuda import launch
 from wkv7cupy._cuda.device import Device
 from wkv7cupy.nn._kernels import light
 
-from .emulator import Emulator
+from . import build
+from .emulator import Emulator, KernelFault
 from .memory import Memory
 
 on_the_host_and_the_gpu = pytest.mark.parametrize("place", ["host", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -29,7 +31,12 @@ def bytes_of(x):
 class TensorEmulator(Emulator):
     """Each tensor of a light kernel is moved between guard pages for the launch."""
 
+    def __init__(self, device):
+        super().__init__(device)
+        self.unfinished = []  # what kernels that may still be running have written, as arrays of addresses
+
     def enqueue(self, launches, arguments, device, stream):
+        self.unfinished = []
         for each in launches:
             self.launch(each.program, each.blocks, each.parameters(arguments))
 
@@ -42,9 +49,36 @@ class TensorEmulator(Emulator):
                 moved[key] = own, own.copy(), self.memory.empty(name, (skew + own.size,), np.uint8)[skew:]
                 moved[key][2][:] = own
             addresses[name] = moved[key][2].ctypes.data
+        if one.program.overlaps and self.device.capability >= 90:
+            self.try_before_the_wait(one, arrays, addresses)
+            if any((after != before).any() for _, before, after in moved.values()):
+                raise KernelFault(f"{one.program.name} writes before it waits")
+        else:
+            self.unfinished = []
         self.launch(one.program, one.blocks, one.parameters(addresses))
         for own, before, after in moved.values():
-            np.copyto(own, after, where=after != before)
+            if (changed := np.flatnonzero(after != before)).size:
+                own[changed] = after[changed]
+                self.unfinished.append(own.ctypes.data + changed)
+
+    def try_before_the_wait(self, one, arrays, addresses):
+        """Each thread runs up to its wait, with no memory behind the tensors that unfinished kernels write."""
+        nowhere = {}
+        for name, x in arrays.items():
+            rows = [bytes_of(row) for row in x] if name == "pool" else [bytes_of(x)]
+            ends = np.sort([(row.ctypes.data, row.ctypes.data + row.size) for row in rows], axis=None)
+            if any((np.searchsorted(ends, written, "right") % 2).any() for written in self.unfinished):
+                nowhere[name] = self.memory.empty(f"{name}, before the wait", (0,), np.uint8).ctypes.data
+        stops = ctypes.c_bool.in_dll(build.runtime(), "stops_at_the_wait")
+        stopped = ctypes.c_int.in_dll(build.runtime(), "stopped_threads")
+        stops.value, stopped.value = True, 0
+        try:
+            self.launch(one.program, one.blocks, one.parameters(addresses | nowhere))
+            self.launched.pop()
+        finally:
+            stops.value = False
+        if not stopped.value:
+            raise KernelFault(f"{one.program.name} never waits, so the next kernel could pass the one before")
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from comparing import compare, differentiate, rounding_errors, rounding_time_mix, rounding_wkv7, widened
 from host.variants import FEWEST_FOR_TILES
+from random_decoding import decoding
 
 import wkv7cupy
 from wkv7cupy._arrays.torch.tensors import Tensors
@@ -312,10 +313,13 @@ def serving(draw):
 CALLS = [training, training, serving, serving, serving, mix_training, mix_training, shift_training]
 
 
-def run(rng):
+MODEL_CALLS = [decoding]
+
+
+def run(rng, calls=CALLS):
     """Returns what went wrong, if anything."""
     draw = Draw(rng)
-    call = draw.pick(*CALLS)
+    call = draw.pick(*calls)
     try:
         with dirty_memory():
             call(draw)

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from . import runtime, threads
+from . import overlap, runtime, threads
 from .arguments import Launches
 from .device import DEFAULT_SHARED_BYTES, Device
 from .program import Program, source
@@ -30,6 +30,12 @@ def properties(device: int) -> Device:
     runtime.device_count()
     found = runtime.cupy().cuda.runtime.getDeviceProperties(device)
     return Device(10 * found["major"] + found["minor"], found["multiProcessorCount"])
+
+
+@functools.cache
+def can_overlap(device: int) -> bool:
+    """Graphs keep the overlap from CUDA 12.3 on."""
+    return properties(device).capability >= 90 and runtime.cupy().cuda.runtime.driverGetVersion() >= 12030
 
 
 def is_capturing(device: int, stream: int) -> bool:
@@ -52,6 +58,9 @@ def enqueue(launches: Launches, arguments: dict[str, int], device: int, stream: 
     for launch, kernel in zip(launches, kernels):
         program, pointer = launch.program, ctypes.c_char_p(launch.parameters(arguments))
         pointers = ctypes.addressof(pointer)  # a list of one, since every kernel takes one struct
+        if program.overlaps and can_overlap(device):
+            overlap.launch(kernel.ptr, launch.blocks, program, stream, pointers)
+            continue
         driver.launchKernel(
             kernel.ptr, launch.blocks, 1, 1, program.threads, 1, 1, program.shared_bytes, stream, pointers, 0
         )
@@ -114,6 +123,8 @@ def _compile(device: int, program: Program) -> Any:
             kernel = cupy.RawModule(code=code, options=options).get_function(program.name)
             if program.shared_bytes > DEFAULT_SHARED_BYTES:
                 kernel.max_dynamic_shared_size_bytes = program.shared_bytes
+            if program.overlaps:  # kernels share a multiprocessor only if they agree on how much of it is cache
+                kernel.preferred_shared_memory_carveout = 100
             return kernel.kernel
     except Exception as error:
         major, minor = runtime.nvrtc_version()

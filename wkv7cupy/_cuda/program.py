@@ -25,6 +25,7 @@ class Program(NamedTuple):
     slices: int = 1  # blocks that share one head
     resident_blocks: int = 1  # blocks whose registers and shared memory fit on one multiprocessor
     architecture: str | None = None  # such as "sm_90a", for instructions that the GPU's own target lacks
+    overlaps: bool = False  # whether it may start before the kernel before it has ended, where the GPU can do that
 
 
 def program(

@@ -14,7 +14,7 @@ from .. import _precompile, token_shift
 from .._arrays.torch.tensors import is_unobserved
 from .._core.checks import INTEGER_TYPES
 from .._core.values import host_integers
-from . import _checkpoint, _epsilons, _generate, _initial
+from . import _checkpoint, _decode, _epsilons, _generate, _initial
 from ._kernels import light
 from ._layers import Block, Ranks, check_options, working_dtype
 from ._rollback import guarded
@@ -172,6 +172,9 @@ class RWKV7(nn.Module):
         return super()._apply(*arguments, **options)
 
     def _advance(self, x: Tensor, pool: State, sequences: Sequences, every_token: bool) -> Tensor:
+        if weights := _decode.gather(self, x, pool) if sequences.cu_seqlens is None else None:
+            logits = _decode.step(x[:, 0], *weights, *pool, sequences.mask, sequences.slots, sequences.save_to)
+            return logits[:, None] if every_token else logits
         pools = [[InPlace(part[layer]) for part in pool] for layer in range(self.layers)]
         x, _ = self._through_blocks(x, pools, False, sequences)
         if every_token:

@@ -37,3 +37,9 @@ def wants_plain_operators() -> bool:
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return True
     return torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)()
+
+
+def constant_to_dynamo(function: Any) -> Any:
+    """As `torch.compiler.assume_constant_result`, which takes seconds to import Dynamo."""
+    function._dynamo_marked_constant = True
+    return function

@@ -6,6 +6,7 @@ must not branch on a length that may vary. `squared_relu.py` is the example.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -57,11 +58,19 @@ def applies(*arguments: Any) -> bool:
     return len({x.device for x in tensors}) == 1 and not private.wants_plain_operators()
 
 
+def is_fake(x: Tensor) -> bool:
+    return type(x) not in _ORDINARY or x.is_meta
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def dense(x: Any, dtype: torch.dtype | None = None) -> Any:
     """`x` as a kernel reads it: contiguous, and at a multiple of 16 bytes. None stays None."""
     if x is None or type(x) not in _ORDINARY:
         return x if x is None else x.to(dtype or x.dtype).contiguous()
-    return TENSORS.dense(x, str(dtype or x.dtype).removeprefix("torch."), 16)
+    return TENSORS.dense(x, name_of(dtype or x.dtype), 16)
 
 
 def gpu(x: Tensor) -> Device:
@@ -70,11 +79,17 @@ def gpu(x: Tensor) -> Device:
 
 
 def run(program: Program, blocks: int, /, **fields: Any) -> None:
-    """Launch on the current stream. Each field of the kernel's struct is a tensor, None or a number."""
-    arrays = {name: x for name, x in fields.items() if isinstance(x, Tensor)}
-    if all(type(x) in _ORDINARY and not x.is_meta for x in arrays.values()) and blocks:
-        numbers = {name: x for name, x in fields.items() if x is not None and name not in arrays}
-        enqueue(Launch(program, blocks, numbers, tuple(Place(x, x) for x in fields if x not in numbers)), arrays)
+    """Launch on the current stream. Each field of the kernel's struct is a tensor, None, an int or a float."""
+    numbers = {name: x for name, x in fields.items() if isinstance(x, (int, float))}
+    arrays = {name: x for name, x in fields.items() if x is not None and name not in numbers}
+    if not is_fake(next(x for x in arrays.values() if isinstance(x, Tensor))) and blocks:
+        enqueue(Launch(program, blocks, numbers, _places(tuple(x for x in fields if x not in numbers))), arrays)
+
+
+@functools.cache
+def _places(pointers: tuple[str, ...]) -> tuple[Place, ...]:
+    """Unlike a call's arrays, each of these must name a field."""
+    return tuple(Place(name, name) for name in pointers)
 
 
 def enqueue(one: Launch, arrays: dict[str, Tensor]) -> None:
