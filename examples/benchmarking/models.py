@@ -6,7 +6,7 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import NormalDist
+from statistics import NormalDist, median
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,12 @@ from . import layer
 from .measure import Bench, Row, WrongResult, graph_ms
 
 BLOCK_TOKENS, BLOCK_WIDTHS = (8, 4096), (768, 2048)
-MODEL = 65536, 2048, 24  # the vocabulary, width and layers of the released 1.5B model
-PASSES = [(1, 1), (32, 1), (256, 1), (1, 1024), (32, 1024)]  # sequences, and tokens in each
-GENERATED = 256
+# Released models' widths and layers. A case is whether the model is laid out, the sequences, and the tokens in each.
+MODELS = {
+    "1.5B": ((2048, 24), [(1, 1, 1), *((0, n, 1) for n in (1, 8, 16, 32, 256)), (0, 1, 1024), (0, 32, 1024)]),
+    "0.1B": ((768, 12), [(0, 1, 1)]),
+    "7.2B": ((4096, 32), [(0, 1, 1), (1, 1, 1)]),
+}
 RANKS = {768: Ranks(64, 64, 32, 128), 2048: Ranks(96, 96, 64, 256), 4096: Ranks(128, 128, 96, 480)}
 ACTIVE = 0.1  # rwkv-sglang measured 14% on the released 1.5B, and 10% on the 7.2B
 BOUND = 5e-2  # of many layers in bfloat16 against the same in float32
@@ -81,23 +84,33 @@ def block(_: Bench) -> Iterator[Row]:
             yield {"one block": case, "error": checked(case, step(), want), "train ms": graph_ms(step)}
 
 
-def model(_: Bench) -> Iterator[Row]:
-    """`advance` on a float16 pool, by graph replay. Then `generate` by the wall clock, with all that it does."""
-    module = at_random(partial(RWKV7, *MODEL))
-    exact = copy.deepcopy(module).float()
-    for sequences, length in PASSES:
-        case = f"{sequences} × {length:,} tokens"
-        tokens = torch.randint(module.vocab_size, (sequences, 8 + length), device=layer.DEVICE)
-        module.advance(tokens[:, :8], pool := module.new_pool(sequences, torch.float16))
-        step = partial(module.advance, tokens[:, 8:].contiguous(), pool)
-        error = checked(case, [step()], [exact.advance(tokens, exact.new_pool(sequences))])
-        row: Row = {
-            "model": case,
-            "error": error,
-            "tokens a second": f"{1e3 * sequences * length / graph_ms(step):,.0f}",
-        }
-        if length == 1:
-            start = time.perf_counter()
-            module.generate(tokens[:, :8], GENERATED, pool_dtype=torch.float16)
-            row["through generate"] = f"{sequences * GENERATED / (time.perf_counter() - start):,.0f}"
-        yield row
+def model(bench: Bench) -> Iterator[Row]:
+    """`advance` on a float16 pool, by graph replay. The host's time is that of an eager call."""
+    for name, (sizes, cases) in MODELS.items():
+        module = random_model(*sizes)
+        exact = copy.deepcopy(module).float()
+        peers = {label: peer(module.state_dict()) for label, peer in bench.peers_for("model").items() if name == "1.5B"}
+        for laid_out, sequences, length in sorted(cases):
+            case = f"{name}, {sequences} × {length:,} tokens" + ", laid out" * laid_out
+            module = module.lay_out_for_decoding() if laid_out else module
+            tokens = torch.randint(module.vocab_size, (sequences, 8 + length), device=layer.DEVICE)
+            module.advance(tokens[:, :8], pool := module.new_pool(sequences, torch.float16))
+            step = partial(module.advance, given := tokens[:, 8:].contiguous(), pool)
+            error = checked(case, [step()], [exact.advance(tokens, exact.new_pool(sequences))])
+            row: Row = {"model": case, "error": error, "host ms": host_ms(step) if length == 1 else ""}
+            for label, run in {
+                "tokens a second": step,
+                **{label: peer(given) for label, peer in peers.items()},
+            }.items():
+                row[label] = f"{1e3 * sequences * length / graph_ms(run):,.0f}"
+            yield row
+
+
+def host_ms(call: Callable[[], object]) -> float:
+    times = []
+    for _ in range(21):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        times.append(1e3 * (time.perf_counter() - start))
+    return median(times)
