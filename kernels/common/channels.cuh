@@ -53,12 +53,12 @@ DEVICE Stored<T, SPAN> narrow(const Channels& p) {
 }
 
 // The first `count` channels, and zeros for the rest. If `aligned`, it is all or none, and they move as one vector.
-template <class T>
-DEVICE Stored<T, SPAN> load_stored(const T* first, int count, bool aligned) {
-  Stored<T, SPAN> stored = {};
+template <class T, int LENGTH = SPAN>
+DEVICE Stored<T, LENGTH> load_stored(const T* first, int count, bool aligned) {
+  Stored<T, LENGTH> stored = {};
   if (aligned) return count > 0 ? stored.load(first) : stored;
   UNROLL
-  for (int i = 0; i < SPAN; i++) {
+  for (int i = 0; i < LENGTH; i++) {
     if (i < count) stored.insert(i, first[i]);
   }
   return stored;

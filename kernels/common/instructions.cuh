@@ -259,14 +259,6 @@ DEVICE void copy_async(void* to, const void* from, bool live) {
                : "memory");
 }
 
-// The same, where other warps will want the rest of the cache line.
-DEVICE void copy_line_async(void* to, const void* from, bool live) {
-  asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }"
-               :
-               : "r"(shared_address(to)), "l"(from), "r"(int(live))
-               : "memory");
-}
-
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int GROUPS_LEFT_IN_FLIGHT>

@@ -18,17 +18,17 @@ struct Projections {
   static constexpr int OWN = (UNITS + GROUP_WARPS - 1) / GROUP_WARPS;
 
   Unit units[UNITS];
-  alignas(16) float sums[GROUP_WARPS][PROJECTIONS][UNIT_OUTPUTS];
+  alignas(16) float sums[GROUP_WARPS][PROJECTIONS][UNIT];
 
   // Calls f(which of the warp's units, the unit, its projection, its first input).
   template <class F>
   DEVICE void each_own(const DecodeStep& call, int warp, F f) {
     UNROLL
     for (int i = 0; i < OWN; i++) {
-      int unit = i * GROUP_WARPS + warp, input = unit * UNIT_INPUTS, p = 0;
+      int unit = i * GROUP_WARPS + warp, input = unit * UNIT, p = 0;
       UNROLL
       for (int earlier = 0; earlier < PROJECTIONS - 1; earlier++) {
-        int padded = ceil_div(call.up[earlier].inputs, UNIT_INPUTS) * UNIT_INPUTS;
+        int padded = ceil_div(call.up[earlier].inputs, UNIT) * UNIT;
         if (p == earlier && input >= padded) input -= padded, p++;
       }
       if (unit < UNITS && input < call.up[p].inputs) f(i, units[unit], p, input);
@@ -44,10 +44,10 @@ struct Projections {
 
   // For the whole block.
   DEVICE void multiply(const DecodeStep& call, int sequence, int warp) {
-    Eight x[OWN][1];
+    UnitInputs x[OWN][1];
     each_own(call, warp, [&](int i, Unit&, int p, int input) {
-      int rank = call.up[p].inputs, first = input + own_input();
-      x[i][0] = load_eight(call.inner[p] + i64(sequence) * rank + first, own_sequence() == p ? rank - first : 0);
+      int rank = call.up[p].inputs;
+      x[i][0] = UnitInputs::load(call.inner[p] + i64(sequence) * rank + input, own_sequence() == p ? rank - input : 0);
     });
     await_copies<0>();
     Sums own[1] = {};

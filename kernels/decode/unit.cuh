@@ -1,14 +1,16 @@
-// A warp's unit of a product: 64 outputs by 32 inputs of a matrix, times those inputs for eight sequences at a time.
+// A warp's unit of a product: 64 inputs by 64 outputs of a matrix, times those inputs for eight sequences at a time.
+//
+// Whichever way the matrix lies, a unit is 64 rows of 128 bytes. Eight lanes fetch each row, since a multiprocessor can
+// have only so many requests under way, however small they are.
 //
 // The weights are the 16-row operand of `mma`, so eight sequences cost what one does. Any order of inputs or outputs
-// gives the same sums, so lane 4 g + t simply takes outputs 8 g to 8 g + 7 and inputs 8 t to 8 t + 7. Those are eight
-// runs of 16 bytes whichever way the matrix lies. A lane reads back only what it fetched, so it waits for no other.
+// gives the same sums, so lane 4 g + t simply takes outputs 8 g to 8 g + 7, and 8 t to 8 t + 7 of each half of the inputs.
 //
-// Unless IN_RUNS, a run may begin at any element, and is moved element by element.
+// Unless IN_RUNS, eight neighbours may begin at any element, and are moved one by one.
 #pragma once
-#include "common/block.cuh"
+#include "common/channels.cuh"
 
-constexpr int UNIT_OUTPUTS = 64, UNIT_INPUTS = 32;
+constexpr int UNIT = 64, OWN_ROWS = 16;
 
 using Eight = Stored<Element, 8>;
 
@@ -18,22 +20,30 @@ struct Matrix {
   bool by_input;  // whether it lies as [inputs, outputs]
 };
 
-DEVICE int own_sequence() { return lane_index() / 4; }  // of the eight whose inputs the warp loads
+// What a lane fetches.
+DEVICE int own_row() { return lane_index() / 8 * OWN_ROWS; }
+
+DEVICE int own_column() { return lane_index() % 8 * 8; }
+
+// What it multiplies.
+DEVICE int own_sequence() { return lane_index() / 4; }
 
 DEVICE int own_output() { return lane_index() / 4 * 8; }
 
-DEVICE int own_input() { return lane_index() % 4 * 8; }
+DEVICE int own_input(int half) { return 32 * half + lane_index() % 4 * 8; }
 
 // The first `count` elements, and zeros for the rest.
-DEVICE Eight load_eight(const Element* first, int count) {
-  if (IN_RUNS) return count > 0 ? Eight::load(first) : Eight{};
-  Eight run = {};
-  UNROLL
-  for (int i = 0; i < 8; i++) {
-    if (i < count) run.insert(i, first[i]);
+DEVICE Eight load_eight(const Element* first, int count) { return load_stored<Element, 8>(first, count, IN_RUNS); }
+
+// A lane's inputs, for one sequence of eight.
+struct UnitInputs {
+  Eight halves[2];
+
+  DEVICE static UnitInputs load(const Element* first, int count) {
+    auto half = [&](int h) { return load_eight(first + own_input(h), count - own_input(h)); };
+    return {{half(0), half(1)}};
   }
-  return run;
-}
+};
 
 // A lane's sums: for its eight outputs, and sequences 2 t and 2 t + 1.
 struct Sums {
@@ -43,48 +53,59 @@ struct Sums {
 };
 
 struct Unit {
-  Eight runs[8][32];
+  Eight runs[UNIT][8];
 
-  // Starts to fetch run i from `count` elements at `first`.
+  // Permuted, so that a warp's reads cover all banks either way.
+  DEVICE Eight& run(u32 row, u32 column) { return runs[row][column / 8 ^ (row / 8 % 2 * 4 + row / 16 % 2 * 2)]; }
+
+  // Starts to fetch the lane's run of its row i, from `count` elements at `first`.
   DEVICE void fetch_run(int i, const Element* first, int count) {
-    if (IN_RUNS) return copy_line_async(&runs[i][lane_index()], first, count > 0);
-    runs[i][lane_index()] = load_eight(first, count);
+    if (IN_RUNS) return copy_async(&run(own_row() + i, own_column()), first, count > 0);
+    run(own_row() + i, own_column()) = load_eight(first, count);
   }
 
   // Inputs from `end` on are zeros.
   DEVICE void fetch(const Matrix& W, int first_output, int first_input, int end) {
-    int output = first_output + own_output(), input = first_input + own_input();
-    int row = W.by_input ? input : output, rows = W.by_input ? end : W.outputs;
-    int column = W.by_input ? output : input, count = (W.by_input ? W.outputs : end) - column;
-    int pitch = W.by_input ? W.outputs : W.inputs;
+    int row = (W.by_input ? first_input : first_output) + own_row(), rows = W.by_input ? end : W.outputs;
+    int column = (W.by_input ? first_output : first_input) + own_column();
+    int count = (W.by_input ? W.outputs : end) - column, pitch = W.by_input ? W.outputs : W.inputs;
     const Element* first = W.weight + i64(row) * pitch + column;
     UNROLL
-    for (int i = 0; i < 8; i++) fetch_run(i, first + i * pitch, row + i < rows ? count : 0);
+    for (int i = 0; i < OWN_ROWS; i++) fetch_run(i, first + i64(i) * pitch, row + i < rows ? count : 0);
   }
 
+  // Once this lane's copies have landed. The unit is then free.
   template <int COUNT>
-  DEVICE void multiply(const Eight (&x)[COUNT], bool by_input, Sums (&sums)[COUNT]) const {
-    auto all = [&](bool transposed) {
-      Eight w[8];
-      UNROLL
-      for (int i = 0; i < 8; i++) w[i] = runs[i][lane_index()];
-      // An output's weights for inputs 2 p and 2 p + 1.
-      auto pair = [&](int output, int p) {
-        if (!transposed) return w[output].words.x[p];
-        return join_halves(w[2 * p].words.x[output / 2], w[2 * p + 1].words.x[output / 2], output % 2);
-      };
-      UNROLL
-      for (int i = 0; i < 8; i++) {
-        int output = i % 4 * 2, p = i / 4 * 2;
-        u32 a[4] = {pair(output, p), pair(output + 1, p), pair(output, p + 1), pair(output + 1, p + 1)};
-        UNROLL
-        for (int n = 0; n < COUNT; n++) {
-          float* c = sums[n].pairs[i % 4];
-          ELEMENT_IS_F16 ? mma_f16(c, a, x[n].words.x[p], x[n].words.x[p + 1])
-                         : mma_bf16(c, a, x[n].words.x[p], x[n].words.x[p + 1]);
-        }
-      }
+  DEVICE void multiply(const UnitInputs (&x)[COUNT], bool by_input, Sums (&sums)[COUNT]) {
+    sync_warp();
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      by_input ? multiply_half<true>(half, x, sums) : multiply_half<false>(half, x, sums);
+    }
+    sync_warp();
+  }
+
+  template <bool BY_INPUT, int COUNT>
+  DEVICE void multiply_half(int half, const UnitInputs (&x)[COUNT], Sums (&sums)[COUNT]) {
+    Eight w[8];
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+      w[i] = BY_INPUT ? run(own_input(half) + i, own_output()) : run(own_output() + i, own_input(half));
+    }
+    // An output's weights for inputs 2 p and 2 p + 1.
+    auto pair = [&](int output, int p) {
+      if (!BY_INPUT) return w[output].words.x[p];
+      return join_halves(w[2 * p].words.x[output / 2], w[2 * p + 1].words.x[output / 2], output % 2);
     };
-    by_input ? all(true) : all(false);
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+      int output = i % 4 * 2, p = i / 4 * 2;
+      u32 a[4] = {pair(output, p), pair(output + 1, p), pair(output, p + 1), pair(output + 1, p + 1)};
+      UNROLL
+      for (int n = 0; n < COUNT; n++) {
+        const u32* b = x[n].halves[half].words.x + p;
+        ELEMENT_IS_F16 ? mma_f16(sums[n].pairs[i % 4], a, b[0], b[1]) : mma_bf16(sums[n].pairs[i % 4], a, b[0], b[1]);
+      }
+    }
   }
 };

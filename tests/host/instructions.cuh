@@ -129,9 +129,6 @@ void arrive_in_phase(u64* barrier);
 void await_phase(u64* barrier, int parity, int line = __builtin_LINE());
 
 void copy_async(void* to, const void* from, bool live);
-
-inline void copy_line_async(void* to, const void* from, bool live) { copy_async(to, from, live); }
-
 void commit_copies();
 void await_copies(int groups_left_in_flight);
 

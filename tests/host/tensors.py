@@ -65,7 +65,7 @@ class TensorEmulator(Emulator):
         """Each thread runs up to its wait, with no memory behind the tensors that unfinished kernels write."""
         nowhere = {}
         for name, x in arrays.items():
-            rows = [bytes_of(row) for row in x] if name == "pool" else [bytes_of(x)]
+            rows = [bytes_of(row) for row in x] if name.startswith("pool") else [bytes_of(x)]
             ends = np.sort([(row.ctypes.data, row.ctypes.data + row.size) for row in rows], axis=None)
             if any((np.searchsorted(ends, written, "right") % 2).any() for written in self.unfinished):
                 nowhere[name] = self.memory.empty(f"{name}, before the wait", (0,), np.uint8).ctypes.data
@@ -89,7 +89,8 @@ def kernels_on(place, capability=90, multiprocessors=4):
 
         def recorded(launches, *where):
             launched.extend(each.program for each in launches)
-            enqueue(launches, *where)
+            with launch.current(where[1]):  # or it would call itself
+                enqueue(launches, *where)
 
         with mock.patch.object(launch, "enqueue", recorded):
             yield "cuda", launched

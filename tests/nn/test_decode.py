@@ -14,7 +14,7 @@ from torch_cases import assert_close, assert_equal, error
 
 from wkv7cupy._cuda import launch
 from wkv7cupy.nn import RWKV7, ChannelMix, Ranks, State, _decode
-from wkv7cupy.nn._decode import products
+from wkv7cupy.nn._decode import plan, products
 from wkv7cupy.nn._kernels import light
 
 HALF, BRAIN = torch.float16, torch.bfloat16
@@ -32,6 +32,12 @@ def aligned_model(dtype, width=128, hidden=1096):
 def used_pool(model, slots, dtype=torch.float32):
     generator = torch.Generator().manual_seed(1)
     return State(*(torch.randn(x.shape, generator=generator).to(x) for x in model.new_pool(slots, dtype)))
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    yield
+    plan.chain.cache_clear()  # some tests change its limits
 
 
 def names(launched):
@@ -92,7 +98,7 @@ def test_odd_widths_ranks_and_strides(place, multiprocessors):
 @pytest.mark.parametrize(("count", "hidden"), [(1, 1096), (3, 9000)])
 def test_a_laid_out_model_skips_the_rows_of_inactive_units(place, count, hidden):
     model = aligned_model(HALF, 64, hidden).lay_out_for_decoding()
-    with mock.patch.object(products, "_SMALLEST_SPARSE_MATRIX", 0):
+    with mock.patch.object(products, "_SMALLEST_SPARSE", 0):
         launched = check(place, model, count, multiprocessors=3)
         assert sum(dict(program.defines).get("SPARSE", 0) > 0 for program in launched) == 2
         ffn = model.blocks[0].ffn

@@ -119,7 +119,7 @@ def test_lists_integers_and_absent_inputs_pass_through_a_backward_pass(count):
 
 def test_a_misspelt_field_is_an_error():
     with kernels_on("host"), pytest.raises(TypeError, match="no pointer named db"):
-        light.run(squared_relu._program(torch.float32), 1, x=torch.ones(1), db=None, out=torch.ones(1), count=1)
+        light.run(*squared_relu.grid(torch.float32, 1), x=torch.ones(1), db=None, out=torch.ones(1), count=1)
 
 
 def test_a_precompiled_model_compiles_nothing_more(fake, monkeypatch):

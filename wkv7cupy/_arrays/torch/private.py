@@ -36,7 +36,8 @@ def wants_plain_operators() -> bool:
     """Whether a transform or forward-mode derivative is under way, or a program is being traced to be stored."""
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return True
-    return torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)()
+    # Up to PyTorch 2.11, Dynamo takes `is_exporting()` for true in any graph.
+    return torch.jit.is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
 
 
 def constant_to_dynamo(function: Any) -> Any:

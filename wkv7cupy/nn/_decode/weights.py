@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,10 @@ from ..._cuda import launch
 from .._kernels import light
 from .._layers import Block, ChannelMix, TimeMix, working_dtype
 from .._state import State
+from .arrays import Array, Layout, Matrix
 
 MOST_WIDTH, LARGEST_HEAD, OLDEST_GPU = 8192, 64, 80
 
-_LAYER_TENSORS, _OUTER_TENSORS = 33, 5
 _FORWARDS = {kind: kind.forward for kind in (Block, TimeMix, ChannelMix, nn.Linear, nn.LayerNorm, nn.Identity)}
 
 
@@ -27,19 +27,6 @@ class Weights(NamedTuple):
 
     tensors: list[Tensor | None]
     epsilons: list[float]  # ln1's, ln_x's and ln2's for each layer, then ln0's and ln_out's
-
-
-class Layer(NamedTuple):
-    """Every matrix is `[inputs, outputs]`, with either axis contiguous. Layer 0 has no v0, v1 or v2."""
-
-    ln1: Sequence[Any]
-    blends: Sequence[Any]  # x_r, x_w, x_k, x_v, x_a and x_g
-    down: Sequence[Any]  # w1, a1, g1 and v1
-    up: Sequence[Any]
-    vectors: Sequence[Any]  # as in `TimeMixWeights`
-    ln2: Sequence[Any]
-    ffn_blend: Sequence[Any]
-    linear: Sequence[Any]  # the time mix's receptance, key, value and output, and the channel mix's key and value
 
 
 def gather(model: Any, x: Tensor, pool: State) -> Weights | None:
@@ -74,42 +61,59 @@ def gather(model: Any, x: Tensor, pool: State) -> Weights | None:
     return Weights(tensors, [*epsilons, ln0.eps, ln_out.eps])
 
 
-def unpack(tensors: Sequence[Any], heads: int, size: int) -> tuple[list[Layer], list[Any], list[Any], Tensor]:
-    """Return the layers, ln0, ln_out and the head. The kernels trust these shapes, so they are checked here."""
-    remaining, width = iter(tensors), heads * size
+class Layer(NamedTuple):
+    """Layer 0 has no v0, v1 or v2."""
 
-    def vectors(count: int) -> list[Any]:
-        taken = [light.dense(x) for x in islice(remaining, count)]
-        if wrong := [x.shape for x in taken if x is not None and x.numel() != width]:
-            raise ValueError(
-                f"a parameter has shape {tuple(wrong[0])}, but must have an element for each of {width} channels"
-            )
-        return taken
-
-    def matrices(count: int, transposed: bool = False) -> list[Any]:
-        taken = [
-            x if x is None or x.is_contiguous() or x.T.is_contiguous() else x.contiguous()
-            for x in islice(remaining, count)
-        ]
-        return [x.T for x in taken] if transposed else taken
-
-    layers = []
-    for _ in range((len(tensors) - _OUTER_TENSORS) // _LAYER_TENSORS):
-        time_mix = vectors(2), vectors(6), matrices(4), matrices(4), vectors(8)
-        layers.append(W := Layer(*time_mix, vectors(2), vectors(1), matrices(6, transposed=True)))
-        for path in *zip(W.down, W.up), *zip(W.linear[:4]), W.linear[4:]:
-            _check_path(width, path, width)
-    ln0, ln_out, (head,) = vectors(2), vectors(2), matrices(1, transposed=True)
-    _check_path(width, [head], head.shape[1])
-    return layers, ln0, ln_out, head
+    ln1: Sequence[Any]
+    blends: Sequence[Any]  # x_r, x_w, x_k, x_v, x_a and x_g
+    down: Sequence[Any]  # w1, a1, g1 and v1
+    up: Sequence[Any]
+    vectors: Sequence[Any]  # as in `TimeMixWeights`
+    ln2: Sequence[Any]
+    ffn_blend: Sequence[Any]
+    linear: Sequence[Any]  # the time mix's receptance, key, value and output, and the channel mix's key and value
 
 
-def _check_path(inputs: int, matrices: Sequence[Any], outputs: int) -> None:
-    sizes = [inputs, *(size for x in matrices if x is not None for size in x.shape), outputs]
-    if sizes[::2] != sizes[1::2] or 0 in sizes:
-        raise ValueError(
-            f"a projection's matrices, of sizes {sizes[1:-1]}, do not lead from {inputs} channels to {outputs}"
-        )
+class Reader:
+    """Takes the weights in order. The kernels trust their shapes, so those are checked here."""
+
+    def __init__(self, layouts: Sequence[Any], width: int) -> None:
+        self.remaining = ((f"weight {i}", each and Layout(*each)) for i, each in enumerate(layouts))
+        self.width = width
+        self.copied: list[str] = []
+
+    def layer(self) -> Layer:
+        time_mix = self.vectors(2), self.vectors(6), self.matrices(4), self.matrices(4), self.vectors(8)
+        layer = Layer(*time_mix, self.vectors(2), self.vectors(1), self.matrices(6, transposed=True))
+        for path in *zip(layer.down, layer.up), *zip(layer.linear[:4]), layer.linear[4:]:
+            self.check_path(path, self.width)
+        return layer
+
+    def vectors(self, count: int) -> list[Any]:
+        return [self._vector(*next(self.remaining)) for _ in range(count)]
+
+    def matrices(self, count: int, transposed: bool = False) -> list[Any]:
+        return [self._matrix(*next(self.remaining), transposed) for _ in range(count)]
+
+    def check_path(self, matrices: Sequence[Matrix | None], outputs: int) -> None:
+        inner = [size for each in matrices if each for size in (each.inputs, each.outputs)]
+        if [self.width, *inner[1::2]] != [*inner[::2], outputs] or 0 in inner:
+            raise ValueError(f"matrices of sizes {inner} do not lead from {self.width} channels to {outputs}")
+
+    def _vector(self, name: str, layout: Layout | None) -> Array | None:
+        if layout and math.prod(layout.shape) != self.width:
+            raise ValueError(f"a parameter has shape {tuple(layout.shape)}, but must hold {self.width} channels")
+        if layout and (layout.skew or not layout.is_dense()):
+            self.copied.append(name)
+        return layout and Array(name)
+
+    def _matrix(self, name: str, layout: Layout | None, transposed: bool) -> Matrix | None:
+        if not layout:
+            return None
+        by_row, is_copied = not layout.is_dense((1, 0)), not (layout.is_dense() or layout.is_dense((1, 0)))
+        self.copied += [name] * is_copied
+        inputs, outputs = layout.shape[::-1] if transposed else layout.shape
+        return Matrix(name, inputs, outputs, by_row != transposed, transposed, is_copied or not layout.skew)
 
 
 @private.constant_to_dynamo

@@ -19,7 +19,7 @@ from ..._arrays.torch import inductor, private
 from ..._arrays.torch.operators import refuse_second_derivative
 from ..._arrays.torch.tensors import DTYPES, TENSORS, is_unobserved
 from ..._cuda import launch
-from ..._cuda.arguments import Launch, Place
+from ..._cuda.arguments import Bound, Launch, Place
 from ..._cuda.device import Device
 from ..._cuda.program import ELEMENT_TYPES, Program
 
@@ -92,7 +92,7 @@ def _places(pointers: tuple[str, ...]) -> tuple[Place, ...]:
     return tuple(Place(name, name) for name in pointers)
 
 
-def enqueue(one: Launch, arrays: dict[str, Tensor]) -> None:
+def enqueue(one: Launch | Bound, arrays: dict[str, Tensor]) -> None:
     device = next(iter(arrays.values())).get_device()
     launch.enqueue([one], {name: x.data_ptr() for name, x in arrays.items()}, device, TENSORS.stream(device))
 
@@ -108,7 +108,7 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], gives: Sequence[str] = (), updates: Sequence[str] = ()) -> None:
         self.function, self.gives, self.takes = function, tuple(gives), tuple(inspect.signature(function).parameters)
         self.pools = [self.takes.index(name) for name in updates]
-        name = f"{function.__module__.rpartition('.')[2]}_{function.__name__.strip('_')}"
+        name = "_".join(part.strip("_") for part in (function.__module__.rpartition(".")[2], function.__name__))
         self.registered = torch.library.custom_op(f"wkv7cupy::nn_{name}", function, mutates_args=updates)
         self.registered.register_fake(self._fake)
         self.operator = getattr(torch.ops.wkv7cupy, f"nn_{name}").default

@@ -21,13 +21,14 @@ def plain(x: Tensor) -> Tensor:
     return active * active  # autocast would run `square` in float32
 
 
-def _program(dtype: torch.dtype) -> Program:
-    return program("model_squared_relu", _THREADS, ELEMENT=light.ELEMENTS[dtype], SPAN=_SPAN)
+def grid(dtype: torch.dtype, count: int) -> tuple[Program, int]:
+    kernel = program("model_squared_relu", _THREADS, ELEMENT=light.ELEMENTS[dtype], SPAN=_SPAN)
+    return kernel, ceil_div(count, _THREADS * _SPAN)
 
 
 def _launch(x: Tensor, dh: Tensor | None) -> Tensor:
-    out, blocks = x.new_empty(x.shape), ceil_div(x.numel(), _THREADS * _SPAN)
-    light.run(_program(x.dtype), blocks, x=light.dense(x), dh=light.dense(dh), out=out, count=x.numel())
+    out = x.new_empty(x.shape)
+    light.run(*grid(x.dtype, x.numel()), x=light.dense(x), dh=light.dense(dh), out=out, count=x.numel())
     return out
 
 
@@ -41,4 +42,4 @@ def _backward(h: Tensor, dh: Tensor | None) -> Tensor:
 
 _KERNEL = light.Kernel(_forward, gives=["h"])
 _KERNEL.differentiate(_backward, gives=["dx"])
-light.ahead(lambda sizes: [_program(sizes.dtype)])
+light.ahead(lambda sizes: [grid(sizes.dtype, 0)[0]])
