@@ -19,56 +19,53 @@ import json
 import pkgutil
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from pathlib import Path
-
-import cupy as cp
-from benchmarking import calls, frameworks, report
-from benchmarking.inputs import Shape
-from benchmarking.measure import Bench, Row, WrongResult, copy_bandwidth
+from typing import Any
 
 import wkv7cupy
 
-
-def needing_torch(name: str) -> Callable[[Bench], Iterable[Row]]:
-    def section(bench: Bench) -> Iterable[Row]:
-        import torch
-
-        try:
-            yield from pkgutil.resolve_name(f"benchmarking.{name}")(bench)
-        except torch.OutOfMemoryError as fault:
-            raise MemoryError(str(fault)) from None
-        finally:
-            torch.cuda.empty_cache()
-
-    return section
-
-
-SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
-    "bfloat16": calls.bfloat16,
-    "float32": calls.float32,
-    "sustained": calls.sustained,
-    "sequences": calls.sequences,
-    "decay": calls.decay,
-    "length": calls.length,
-    "advance": calls.advance,
-    "time_mix": needing_torch("layer:time_mix"),
-    "time_mix_sequences": needing_torch("layer:time_mix_sequences"),
-    "token_shift": needing_torch("layer:token_shift"),
-    "decoding": needing_torch("serving:decoding"),
-    "steps": needing_torch("serving:steps"),
-    "pool_accuracy": needing_torch("serving:pool_accuracy"),
-    "block": needing_torch("models:block"),
-    "model": needing_torch("models:model"),
-    "import": calls.import_time,
-    "host": frameworks.host,
-    "torch": frameworks.from_torch,
-    "jax": frameworks.from_jax,
-    "distributed": frameworks.distributed,
+# Each is a function in benchmarking/.
+SECTIONS = {
+    "bfloat16": "calls:bfloat16",
+    "float32": "calls:float32",
+    "sustained": "calls:sustained",
+    "sequences": "calls:sequences",
+    "decay": "calls:decay",
+    "length": "calls:length",
+    "advance": "calls:advance",
+    "time_mix": "layer:time_mix",
+    "time_mix_sequences": "layer:time_mix_sequences",
+    "token_shift": "layer:token_shift",
+    "decoding": "serving:decoding",
+    "steps": "serving:steps",
+    "pool_accuracy": "serving:pool_accuracy",
+    "block": "models:block",
+    "model": "models:model",
+    "import": "calls:import_time",
+    "host": "frameworks:host",
+    "torch": "frameworks:from_torch",
+    "jax": "frameworks:from_jax",
+    "distributed": "frameworks:distributed",
 }
 
 
-def shape(text: str) -> Shape:
+def rows_of(section: str, bench: Any) -> Iterator[dict]:
+    function = pkgutil.resolve_name(f"benchmarking.{SECTIONS[section]}")
+    if SECTIONS[section].startswith(("calls:", "frameworks:")):
+        yield from function(bench)
+        return
+    import torch
+
+    try:
+        yield from function(bench)
+    except torch.OutOfMemoryError as fault:
+        raise MemoryError(str(fault)) from None
+    finally:
+        torch.cuda.empty_cache()
+
+
+def shape(text: str) -> tuple[int, int, int, int]:
     batch, tokens, heads, size = map(int, text.split(","))
     if min(batch, tokens, heads, size) < 1 or size > 256:
         raise argparse.ArgumentTypeError(f"{text} must be four positive numbers, the last at most 256")
@@ -124,6 +121,11 @@ def measure(args: argparse.Namespace) -> dict:
     info = wkv7cupy.info()
     if not info.gpu_available:
         sys.exit(f"The benchmark needs a GPU: {info.problem}")
+    # Only now, since these need CuPy and --help does not.
+    import cupy as cp
+    from benchmarking import report
+    from benchmarking.measure import Bench, WrongResult, copy_bandwidth
+
     with cp.cuda.Stream(non_blocking=True):  # the default stream cannot be captured
         bench = Bench(copy_bandwidth(), args.peers, args.shape)
         device = f"{info.device_name}, CuPy {info.cupy_version}, copy at {bench.bandwidth / 1e12:.2f} TB/s"
@@ -132,7 +134,7 @@ def measure(args: argparse.Namespace) -> dict:
         for name in args.sections:
             start = time.perf_counter()
             try:
-                results["sections"][name] = report.table(name, SECTIONS[name](bench))
+                results["sections"][name] = report.table(name, rows_of(name, bench))
             except (ModuleNotFoundError, MemoryError) as fault:
                 print(f"\nSkipped {name}: {fault}")
             except WrongResult as fault:
@@ -147,13 +149,13 @@ def measure(args: argparse.Namespace) -> dict:
 
 def main() -> int:
     args = parse()
+    results = args.load or measure(args)
+    from benchmarking import report
+
     if args.load:
-        results = args.load
         print(results["device"])
         for name, rows in results["sections"].items():
             report.table(name, rows)
-    else:
-        results = measure(args)
     if args.plot and "bfloat16" in results["sections"]:
         report.plot(results["sections"]["bfloat16"], results["device"], args.plot)
     return 1 if results["wrong"] else 0

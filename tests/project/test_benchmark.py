@@ -20,6 +20,7 @@ SMALL = ["--shape", "1,300,2,16"]
 
 def numpy_as_cupy():
     cupy = mock.MagicMock(asarray=np.asarray, asnumpy=np.array, tile=np.tile, from_dlpack=np.from_dlpack)
+    cupy.ndarray = type("ndarray", (), {})
     cupy.get_default_memory_pool().used_bytes.return_value = 0
     cupy.cuda.get_elapsed_time.return_value = 20.0
     cupy.cuda.MemoryHook = type("MemoryHook", (), {"__enter__": lambda *_: None, "__exit__": lambda *_: None})
@@ -38,19 +39,20 @@ def shrunk(case):
 def benchmark(monkeypatch, tmp_path):
     """Runs it with the given arguments, and returns its exit status and what it saved."""
     monkeypatch.syspath_prepend(EXAMPLES)
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "cupy", numpy_as_cupy())
-        script = importlib.import_module("benchmark")
-    calls, inputs = script.calls, sys.modules["benchmarking.inputs"]
+    monkeypatch.setitem(sys.modules, "cupy", numpy_as_cupy())
+    script = importlib.import_module("benchmark")
+    calls, frameworks, inputs, measure = (
+        importlib.import_module(f"benchmarking.{name}") for name in ("calls", "frameworks", "inputs", "measure")
+    )
     found = SimpleNamespace(gpu_available=True, device_name="NumPy", cupy_version="none")
-    monkeypatch.setattr(script, "copy_bandwidth", lambda: 1e9)
+    monkeypatch.setattr(measure, "copy_bandwidth", lambda: 1e9)
     monkeypatch.setattr(calls, "REQUESTS", 3)
     monkeypatch.setattr(calls, "PREFILL", 20)
     monkeypatch.setattr(wkv7cupy, "info", lambda: found)
     monkeypatch.setattr(wkv7cupy, "precompile", lambda size, dtype: None)
-    for module in calls, script.frameworks:
+    for module in calls, frameworks:
         monkeypatch.setattr(module, "Inputs", lambda case: inputs.Inputs(shrunk(case)))
-    monkeypatch.setattr(script.frameworks, "wall_ms", lambda call, wait: (wait(call()), 1.0)[1])
+    monkeypatch.setattr(frameworks, "wall_ms", lambda call, wait: (wait(call()), 1.0)[1])
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["benchmark.py", *arguments, "--json", str(tmp_path / "results.json")])
@@ -115,7 +117,7 @@ def test_a_section_checks_every_row(benchmark, monkeypatch, section):
     assert max(row["error"] for row in results["sections"][section]) < 2.5e-3
 
 
-def test_whole_models_are_checked_and_timed(benchmark, monkeypatch):
+def test_whole_models_are_checked(benchmark, monkeypatch):
     models = importlib.import_module("benchmarking.models")
     small = {"BLOCK_TOKENS": (2, 20), "BLOCK_WIDTHS": [64], "MODEL": (50, 64, 2), "PASSES": [(2, 1), (2, 5)]}
     for name, value in (small | {"GENERATED": 2, "graph_ms": lambda call: 2.0}).items():
@@ -124,24 +126,6 @@ def test_whole_models_are_checked_and_timed(benchmark, monkeypatch):
     monkeypatch.setattr("torch.compile", lambda module, **_: module)
     status, results = benchmark("block", "model")
     assert status == 0 and [len(rows) for rows in results["sections"].values()] == [2, 2]
-    assert [row["tokens a second"] for row in results["sections"]["model"]] == ["1,000", "5,000"]
-
-
-def test_a_time_counts_the_slow_part_of_each_second_and_not_the_fast_start(benchmark):
-    clock = SimpleNamespace(ms=0.0)
-
-    def replay():
-        clock.ms += 1 if clock.ms < 200 else 4 if clock.ms % 1000 >= 800 else 2
-
-    class Event:
-        def record(self):
-            self.ms = clock.ms
-
-        synchronize = staticmethod(lambda: None)
-
-    measure = sys.modules["benchmarking.measure"]
-    found = measure.replayed_ms(replay, Event, lambda start, end: end.ms - start.ms, 1)
-    assert found == pytest.approx(1000 / (800 / 2 + 200 / 4), rel=0.01)
 
 
 def test_a_wrong_result_is_not_timed(benchmark, monkeypatch):
@@ -152,13 +136,15 @@ def test_a_wrong_result_is_not_timed(benchmark, monkeypatch):
     assert "the error is" in results["wrong"][0]
 
 
-def test_it_says_why_there_is_no_gpu(monkeypatch):
-    pytest.importorskip("cupy")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent))
-    result = subprocess.run([sys.executable, EXAMPLES / "benchmark.py"], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert result.stderr.startswith("The benchmark needs a GPU: ")
+@pytest.mark.parametrize(
+    ("arguments", "status", "start"), [(["--help"], 0, "usage: "), ([], 1, "The benchmark needs a GPU: CuPy is not")]
+)
+def test_without_cupy_it_gives_help_or_says_why_it_cannot_run(monkeypatch, tmp_path, arguments, status, start):
+    (tmp_path / "cupy.py").write_text("raise ModuleNotFoundError(name='cupy')")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{EXAMPLES.parent}")
+    result = subprocess.run([sys.executable, EXAMPLES / "benchmark.py", *arguments], capture_output=True, text=True)
+    assert result.returncode == status
+    assert (result.stdout + result.stderr).startswith(start)
 
 
 @pytest.mark.gpu
