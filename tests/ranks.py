@@ -193,7 +193,7 @@ def documents_send_no_more_for_more_tokens(group):
     for length in (2, 40):
         tokens, offsets = make_inputs(shape=(1, length, 3, 4))[:6], [0, 1, 1, 2 * length + 1, 3 * length]
         found += [sent(group, tokens, cu_seqlens=offsets, return_state=wanted) for wanted in (False, True)]
-    terms, summary, finals = ("all_gather", 88), ("all_gather", 2 * state_bytes), ("all_reduce", 4 * state_bytes)
+    terms, summary, finals = ("all_gather", 96), ("all_gather", 2 * state_bytes), ("all_reduce", 4 * state_bytes)
     assert found == [[terms, summary, summary], [terms, summary, finals, summary, finals]] * 2
 
 

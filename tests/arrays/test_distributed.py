@@ -80,6 +80,9 @@ ON_THE_CPU = {
     "one rank's offsets of floats": one_bad_rank("must hold integers", own_error=TypeError, cu_seqlens=[0.0, 6.0]),
     "one rank's batch of documents": one_bad_rank("B must be 1", shape=(2, 2, 1, 4)),
     "one rank's additive mask": one_bad_rank("additive", mask=torch.tensor([[0, -torch.inf]])),
+    "a document's number on each rank": disagreement(
+        "mask holds both 1 and 2", usual={"mask": torch.ones(1, 2)}, mask=torch.full((1, 2), 2)
+    ),
     "one rank's smaller values": one_bad_rank("only wkv7cupy.wkv7", prepare=ranks.with_smaller_values),
     "DDP over documents": training(3, ranks.with_ddp, (5, 2, 2), cu_seqlens=[0, 2, 6], return_state=False),
     "DDP on two ranks": training(2, ranks.with_ddp),

@@ -52,6 +52,7 @@ REFUSALS = [
     ({"mask": np.float32([[0] * 7 + [-np.inf]])}, ValueError, "mask holds -inf.*additive"),
     ({"mask": np.full((1, 8), -10000)}, ValueError, "mask holds -10000"),
     ({"mask": np.full((1, 8), 0.5)}, ValueError, "mask holds 0.5"),
+    ({"mask": np.int64([[1, 1, 1, 2, 2, 2, 0, 0]])}, ValueError, "mask holds both 1 and 2.*cu_seqlens"),
     ({"cu_seqlens": [1, 8]}, ValueError, "cu_seqlens starts at 1, but must start at 0"),
     ({"cu_seqlens": [0, 9]}, ValueError, "cu_seqlens ends at 9.*8 tokens"),
     ({"cu_seqlens": [0, 2**32 + 8]}, ValueError, "cu_seqlens ends at 4294967304"),

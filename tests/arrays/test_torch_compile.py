@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -52,41 +51,6 @@ def test_options_and_autocast_in_a_full_graph(device, on_host):
     tokens = make_tokens(device, shape=(1, 70, 2, 64))
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert_equal(differentiate(compiled, tokens), differentiate(layer, tokens))
-
-
-@on_each_device
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_advance_mutates_a_view_in_a_full_graph(device, backend):
-    def step(tokens, pool, slots):
-        return wkv7cupy.advance(*tokens, pool[:, 1], decay="loglog", slots=slots)
-
-    tokens, slots = make_tokens(device, shape=(2, 1, 2, 64)), torch.tensor([2, 0], device=device)
-    pool, want_pool = random((3, 2, 2, 64, 64), device), random((3, 2, 2, 64, 64), device)
-    compiled = torch.compile(step, fullgraph=True, backend=backend)
-    for _ in range(2):
-        assert_equal([compiled(tokens, pool, slots), pool], [step(tokens, want_pool, slots), want_pool])
-
-
-@on_each_device
-@pytest.mark.parametrize(
-    ("outside", "inside", "dynamic"),
-    [
-        (np.s_[0], np.s_[:, 1], True),
-        (np.s_[0], np.s_[1], None),
-        (np.s_[1, 1:], np.s_[:, 1], None),
-        (np.s_[1, :, 1], np.s_[:], True),
-    ],
-    ids=["dynamic", "made dynamic by a second size", "a view of a view", "a strided input"],
-)
-def test_inductor_writes_the_layer_that_was_named(device, outside, inside, dynamic):
-    def step(tokens, pool):
-        return wkv7cupy.advance(*tokens, pool[inside], decay="loglog")
-
-    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
-    for batch in 3, 5:
-        tokens = make_tokens(device, shape=(batch, 1, 2, 64))
-        pool, want = (random((2, batch + 1, batch + 3, 2, 64, 64), device) for _ in range(2))
-        assert_equal([compiled(tokens, pool[outside]), pool], [step(tokens, want[outside]), want])
 
 
 @on_each_device

@@ -36,9 +36,9 @@ def passes(monkeypatch):
 
     seen = []
 
-    def recorded(kind, operator, *rest):
-        seen.append(operator.name)
-        return execute.execute(kind, operator, *rest)
+    def recorded(kind, call, *rest):
+        seen.append(call.operator.name)
+        return execute.execute(kind, call, *rest)
 
     monkeypatch.setattr(operators, "execute", recorded)
     return seen

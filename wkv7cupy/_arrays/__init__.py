@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.operator import Operator
+from .._core.operator import Call, Operator
 from .._core.values import type_name
 from . import dlpack
 from .front_end import FrontEnd
@@ -16,15 +16,15 @@ from .numpy import KIND as NUMPY
 
 
 def call(operator: Operator, arrays: Sequence[Any], *options: Any) -> dict[str, Any]:
-    """Return an operator's results by name. The front end adds the flag "save", where there is one."""
+    """Return an operator's results by name. The front end decides whether to save for a backward pass."""
     kind = kind_of(operator.inputs[0].name, arrays[0])
-    return kind.call(operator, kind.adopt(operator, arrays), options)
+    return kind.call(Call(operator, kind.adopt(operator, arrays), options))
 
 
 def vjp(operator: Operator, arrays: Sequence[Any], *options: Any) -> tuple[dict[str, Any], Callable[..., dict]]:
     """Also return a function from the results' gradients, in order, to the inputs', by the inputs' names."""
     kind = kind_of(operator.inputs[0].name, arrays[0])
-    return kind.vjp(operator, kind.adopt(operator, arrays), options)
+    return kind.vjp(Call(operator, kind.adopt(operator, arrays), options))
 
 
 def kind_of(name: str, x: Any) -> FrontEnd:

@@ -63,7 +63,7 @@ class CuPy(FrontEnd, EagerKind):
 
     def to_numpy(self, x: Array) -> np.ndarray:
         with launch.current(x.data.device_id):
-            return self.dense(x, "int64").get()  # only indices are ever read back
+            return self.dense(x, "int64" if x.dtype.kind in "iu" else "float64").get()
 
     def from_numpy(self, values: np.ndarray, like: Array) -> Array:
         with launch.current(like.data.device_id):

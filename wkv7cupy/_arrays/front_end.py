@@ -9,7 +9,7 @@ from typing import Any
 from .._core import values
 from .._core.execute import execute
 from .._core.kind import Kind
-from .._core.operator import INDICES, Array, Operator, Role
+from .._core.operator import INDICES, Array, Call, Operator, Role
 from . import dlpack
 
 
@@ -45,22 +45,21 @@ class FrontEnd(Kind):
             x = self.view(x) if dlpack.is_on_gpu(x) else dlpack.to_numpy(x)
         return x if isinstance(x, self.array_type) else values.host_integers(name, x)
 
-    def call(self: Any, operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Any]:
-        return execute(self, operator, arrays, (*options, False) if operator.backward else options)
+    def call(self: Any, call: Call) -> dict[str, Any]:
+        return execute(self, call)
 
-    def vjp(self: Any, operator: Operator, arrays: Sequence[Any], options: tuple) -> tuple[dict, Callable[..., dict]]:
+    def vjp(self: Any, call: Call) -> tuple[dict, Callable[..., dict]]:
         if self.autodiff:
             raise TypeError(
-                f"{operator.inputs[0].name} is a {self.name} array, but the vjp calls are for arrays with no autodiff: "
-                f"use {self.autodiff}"
+                f"{call.operator.inputs[0].name} is a {self.name} array, but the vjp calls are for arrays with no "
+                f"autodiff: use {self.autodiff}"
             )
-        results, backward = execute(self, operator, arrays, (*options, True)), operator.backward
+        results = execute(self, call.saving())
         saved = results.pop("saved")
-        assert backward is not None
 
         def pull_back(*incoming: Any) -> dict[str, Any]:
-            given = self.adopt(backward, (*arrays, saved, *incoming))
-            gradients = execute(self, backward, given, options[: len(backward.options)])
-            return {spec.name.removeprefix("d"): gradients.get(spec.name) for spec in backward.results}
+            backward = call.backward(saved, incoming)
+            gradients = execute(self, backward.on(self.adopt(backward.operator, backward.arrays)))
+            return {spec.name.removeprefix("d"): gradients.get(spec.name) for spec in backward.operator.results}
 
         return results, pull_back

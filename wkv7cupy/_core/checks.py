@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._cuda.program import ELEMENT_TYPES
-from .operator import INDICES, Array, Operator, Problem, Role, shape_of
+from .operator import INDICES, Array, Operator, P, Problem, Role, shape_of
 
 CPU, META = -1, -2  # GPUs count from 0
 MAX_COUNT = 2_000_000_000  # of what the kernels count in 32 bits
@@ -36,8 +36,8 @@ def check(operator: Operator, described: Sequence[Description | None], options: 
 
 
 def pose_and_check(
-    pose: Callable[..., Problem], inputs: Sequence[Array], described: Sequence[Description | None], options: Sequence
-) -> Problem:
+    pose: Callable[..., P], inputs: Sequence[Array], described: Sequence[Description | None], options: Sequence
+) -> P:
     given = {
         spec.name: Argument(spec.label or spec.name, tuple(x[0]), x[1], x[2])
         for spec, x in zip(inputs, described)

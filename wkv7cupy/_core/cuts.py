@@ -1,7 +1,8 @@
 """How a call divides into independent parts, and how many calls join into one.
 
-Sequences never meet, and nor do heads, so a call can be cut between either. An array that a cut does not cross, as one
-between sequences does not cross the weights, goes whole to every part, and its gradient is the sum of theirs.
+A call can be cut only along the axes that its operator declares `separable`: between sequences, and between the entries
+of one more axis, which this module calls heads. An array that a cut does not cross, as one between sequences does not
+cross the weights, goes whole to every part, and its gradient is the sum of theirs.
 Sharding divides a call at these cuts, and `vmap` joins calls at them.
 """
 
@@ -13,16 +14,20 @@ from typing import Any
 from .operator import Array, Operator, Problem, Role, shape_of
 
 SEQUENCES, HEADS = "sequences", "heads"
-_CUTS = {"batch": SEQUENCES, "sequences": SEQUENCES, "heads": HEADS, "width": HEADS}
 
 Arrays = dict[str, Any]
 
 
-def crossing(spec: Array, problem: Problem, shape: Sequence[int] | None = None) -> tuple[str | None, ...]:
+def crossing(
+    operator: Operator, spec: Array, problem: Problem, shape: Sequence[int] | None = None
+) -> tuple[str | None, ...]:
     """The cut, if any, across each axis of an array. Its `shape` tells whether it is a shared state."""
     if not spec.axes:
         return (None,) * len(shape or ())
-    cuts = [None if problem.packed and _CUTS.get(axis) == SEQUENCES else _CUTS.get(axis) for axis in spec.axes]
+    by_axis = {operator.head_axis: HEADS}
+    if "batch" in operator.separable and not problem.packed:
+        by_axis |= {"batch": SEQUENCES, "sequences": SEQUENCES}
+    cuts = [by_axis.get(axis) for axis in spec.axes]
     if shape is not None and _is_shared(spec, problem, shape):
         return (None, *cuts[1:])[-len(shape) :]
     return tuple(cuts)
@@ -31,7 +36,8 @@ def crossing(spec: Array, problem: Problem, shape: Sequence[int] | None = None) 
 def joint(operator: Operator, problem: Problem, differing: Collection[str]) -> str | None:
     """Where calls can be joined if each has its own of the arrays so named. Between sequences, that needs no copy."""
     specs = [operator.inputs[0], *(spec for spec in (*operator.inputs, *operator.results) if spec.name in differing)]
-    return next((cut for cut in (SEQUENCES, HEADS) if all(cut in crossing(spec, problem) for spec in specs)), None)
+    crossings = [crossing(operator, spec, problem) for spec in specs]
+    return next((cut for cut in (SEQUENCES, HEADS) if all(cut in each for each in crossings)), None)
 
 
 def join(
@@ -41,6 +47,7 @@ def join(
     mapped: Collection[str],
     count: int,
     cut: str,
+    operator: Operator,
     specs: Mapping[str, Array],
     problem: Problem,
 ) -> Arrays:
@@ -49,7 +56,7 @@ def join(
     `xp` has NumPy's `broadcast_to` and `moveaxis`. What has no spec passes through as it is.
     """
     # Counted from the end, these hold for a shared state too.
-    cuts = {name: crossing(spec, problem) for name, spec in specs.items()}
+    cuts = {name: crossing(operator, spec, problem) for name, spec in specs.items()}
     axes = {name: each.index(cut) - len(each) for name, each in cuts.items() if cut in each}
 
     def joined(name: str, x: Any) -> Any:

@@ -18,7 +18,7 @@ from .._cuda.arguments import Bound
 from . import checks, indices, values
 from .checks import CPU
 from .kind import EagerKind, Kind
-from .operator import INDICES, Array, Operator, Problem, Role, shape_of
+from .operator import INDICES, Array, Call, Operator, Problem, Role, shape_of
 from .plan import lay_out
 
 Shapes = dict[str, tuple[tuple[int, ...], str]]  # each result's shape and dtype, by name
@@ -47,11 +47,11 @@ class _Record(NamedTuple):
 _records: dict[Any, _Record] = {}
 
 
-def execute(
-    kind: EagerKind, operator: Operator, arrays: Sequence[Any], options: tuple, into: Mapping[str, Any] = {}
-) -> dict[str, Any]:
+def execute(kind: EagerKind, call: Call, into: Mapping[str, Any] = {}) -> dict[str, Any]:
     """Return the results by name. `into` has arrays, in the kernels' form, to use for some."""
-    key = operator, options, None if into else kind.layouts(arrays)
+    operator, arrays, options, save = call
+    layouts = None if into else kind.layouts(arrays)
+    key = operator, options, save, layouts
     try:
         record = _records.get(key)
     except TypeError:
@@ -59,7 +59,7 @@ def execute(
     if record and (out := _replay(kind, record, arrays)):
         return out
 
-    task, first = prepare(kind, operator, arrays, options), arrays[0]
+    task, first = prepare(kind, call), arrays[0]
     _, _, device = kind.describe(first)
     plan = None if device == CPU else operator.plan(task.problem, launch.properties(device), "saved" in task.results)
     shapes = task.results | ({"workspace": ((plan.workspace_bytes,), "uint8")} if plan and plan.workspace_bytes else {})
@@ -69,15 +69,15 @@ def execute(
     buffers = task.inputs | out
     if plan is None:
         run_on_cpu(operator, task.problem, {name: kind.to_numpy(x) for name, x in buffers.items()})
-        return finish(kind, operator, arrays, out)
+        return finish(kind, call, out)
 
     # Everything is allocated by now, so running out of memory cannot leave a pool half updated.
     addresses = {name: kind.address(x) for name, x in buffers.items()}
     kind.launch(plan.launches, addresses | task.integers, device, task.inputs.values(), out)
-    results = finish(kind, operator, arrays, out)
+    results = finish(kind, call, out)
     given = [(spec, place) for place, spec in enumerate(operator.inputs) if arrays[place] is not None]
     as_given = all(task.inputs[spec.name] is arrays[place] for spec, place in given)
-    if key[2] and as_given and all(results[name] is out[name] for name in results):
+    if layouts and as_given and all(results[name] is out[name] for name in results):
         if len(_records) >= _MOST_RECORDS:
             _records.clear()
         like_first = kind.describe(first)[:2]
@@ -92,6 +92,7 @@ def execute(
 
 
 def _replay(kind: EagerKind, record: _Record, arrays: Sequence[Any]) -> dict[str, Any] | None:
+    # A mask needs no check here: only a bool one is taken as it is, and so recorded.
     if record.has_indices and is_checking():
         return None
     addresses, address, out, first = {}, kind.address, {}, arrays[0]
@@ -112,9 +113,13 @@ def is_checking() -> bool:
 
 
 def check(kind: Kind, operator: Operator, arrays: Sequence[Any], options: tuple) -> Problem:
-    """Validate a call without reading any array's values."""
+    """Validate arguments without reading any array's values."""
     described = tuple(_describe(kind, spec, x) for spec, x in zip(operator.inputs, arrays))
     return (checks.check if kind.is_tracing() else checks.cached_check)(operator, described, options)
+
+
+def problem_of(kind: Kind, call: Call) -> Problem:
+    return check(kind, call.operator, call.arrays, call.options)
 
 
 def _describe(kind: Kind, spec: Array, x: Any) -> checks.Description | None:
@@ -133,14 +138,11 @@ def _describe(kind: Kind, spec: Array, x: Any) -> checks.Description | None:
     return kind.describe(x)
 
 
-def result_shapes(kind: Kind, operator: Operator, problem: Problem, arrays: Sequence[Any], options: tuple) -> Shapes:
-    given = dict(zip(operator.parameters, (*arrays, *options)))
+def result_shapes(kind: Kind, call: Call, problem: Problem) -> Shapes:
     shapes: Shapes = {}
-    for spec in operator.results:
-        if spec.when is not None and not spec.when(problem, given):
-            continue
+    for spec in call.present(problem):
         if spec.role is Role.SAVED:
-            shapes[spec.name] = _saved_shape(kind, operator, problem, arrays[0]), "uint8"
+            shapes[spec.name] = _saved_shape(kind, call.operator, problem, call.arrays[0]), "uint8"
         else:
             shapes[spec.name] = shape_of(spec, problem), getattr(problem, spec.dtype)
     return shapes
@@ -151,8 +153,8 @@ def _saved_shape(kind: Kind, forward: Operator, problem: Problem, first: Any) ->
     return (kind.saved_bytes(needed, kind.describe(first)[2]),)
 
 
-def prepare(kind: Any, operator: Operator, arrays: Sequence[Any], options: tuple) -> Task:
-    problem = check(kind, operator, arrays, options)
+def prepare(kind: Any, call: Call) -> Task:
+    operator, arrays, problem = call.operator, call.arrays, problem_of(kind, call)
     if (forward := operator.forward) and (saved := arrays[len(forward.inputs)]) is not None:
         checks.check_saved("saved", saved.shape, _saved_shape(kind, forward, problem, arrays[0]))
     integers = {}
@@ -163,7 +165,7 @@ def prepare(kind: Any, operator: Operator, arrays: Sequence[Any], options: tuple
         stride, transposed = indices.check_pool_strides(name, pool.shape, kind.strides(pool))
         integers = {"pool_size": pool.shape[0], "pool_stride": stride}
         problem = problem._replace(transposed=True) if transposed else problem
-    task = Task(problem, {}, integers, result_shapes(kind, operator, problem, arrays, options))
+    task = Task(problem, {}, integers, result_shapes(kind, call, problem))
     arrays = place_indices(kind, operator, problem, arrays)  # first, so that bad values stop any copy
     for spec, x in zip(operator.inputs, arrays):
         if x is not None:
@@ -178,6 +180,8 @@ def _alignment(spec: Array) -> int:
 def _in_kernel_form(kind: Kind, spec: Array, x: Any, task: Task) -> Any:
     if spec.role is Role.POOL:
         return x
+    if spec.role is Role.MASK and not kind.is_concrete(x) and kind.describe(x)[2] == CPU:
+        return x  # for the reference to check, once it has values
     if spec.role in INDICES:
         dtype = "int32" if kind.describe(x)[1] == "int32" else kind.widest_integer
         task.integers[f"{spec.name}_wide"] = dtype == "int64"
@@ -197,10 +201,11 @@ def place_indices(kind: Kind, operator: Operator, problem: Problem, arrays: Sequ
         if x is None or spec.role not in (Role.MASK, *INDICES):
             continue
         _, dtype, device = kind.describe_indices(x)
+        is_readable = kind.is_concrete(x) and (device == CPU or (is_checking() and not kind.is_capturing(first)))
         if spec.role is Role.MASK:
-            if device == CPU and dtype != "bool" and kind.is_concrete(x):
+            if is_readable and dtype != "bool":
                 values.check_mask_values(kind.to_numpy(x))
-        elif not kind.is_concrete(x) or (device != CPU and (not is_checking() or kind.is_capturing(first))):
+        elif not is_readable:
             found[spec.name] = None
         else:
             found[spec.name] = x if isinstance(x, np.ndarray) else kind.to_numpy(x)
@@ -223,11 +228,12 @@ def run_on_cpu(operator: Operator, problem: Problem, buffers: Mapping[str, np.nd
             buffers[name][...] = result
 
 
-def finish(kind: Kind, operator: Operator, arrays: Sequence[Any], out: Mapping[str, Any]) -> dict[str, Any]:
+def finish(kind: Kind, call: Call, out: Mapping[str, Any]) -> dict[str, Any]:
     """Return the results alone, each gradient in its input's shape and dtype. That of a shared input is summed."""
+    operator = call.operator
     results = {spec.name: out[spec.name] for spec in operator.results if spec.name in out}
     for spec, place in zip(operator.results, operator.differentiable if operator.forward else ()):
         if spec.name in results:
-            x, (shape, dtype, _) = results[spec.name], kind.describe(arrays[place])
+            x, (shape, dtype, _) = results[spec.name], kind.describe(call.arrays[place])
             results[spec.name] = kind.dense(x, dtype) if x.shape == shape else kind.total(x, dtype).reshape(shape)
     return results

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import checks, indices, values
 from .checks import CPU, Argument
-from .operator import MASK, OFFSETS, Array, Buffers, Problem
+from .operator import MASK, OFFSETS, Array, Buffers, P, Problem
 
 Steps = list[tuple[np.ndarray, tuple[np.ndarray, ...]]]  # the sequences that take each step, and their tokens
 
@@ -19,8 +19,8 @@ def as_float64(x: Any) -> Any:
 
 
 def walk(
-    pose: Callable[..., Problem], arrays: Mapping[Array, Any], mask: Any, offsets: Any, *options: Any
-) -> tuple[Problem, Steps]:
+    pose: Callable[..., P], arrays: Mapping[Array, Any], mask: Any, offsets: Any, *options: Any
+) -> tuple[P, Steps]:
     """Check a reference's arguments, and group the live tokens by step.
 
     Step n takes the n-th of each sequence, counted from its end if the problem is reversed.

@@ -32,7 +32,7 @@ class Kind(ABC):
 
     @abstractmethod
     def to_numpy(self, x: Any) -> np.ndarray:
-        """Return a view of a CPU array, through which results are written, or a copy of indices on a GPU."""
+        """Return a view of a CPU array, through which results are written, or a copy of a GPU's indices or mask."""
 
     @abstractmethod
     def from_numpy(self, values: np.ndarray, like: Any) -> Any:

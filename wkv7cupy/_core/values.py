@@ -29,6 +29,12 @@ def check_mask_values(mask: np.ndarray) -> None:
             f"mask holds {wrong[0]:g}, but must be 1 for a token that counts and 0 for one that does not. "
             "For an additive mask, pass `mask == 0`"
         )
+    marks = values[values != 0]
+    if marks.size and marks.min() != marks.max():
+        raise ValueError(
+            f"mask holds both {marks.min():.0f} and {marks.max():.0f}, but only says which tokens count, and would let "
+            "packed documents mix. Pass their offsets as cu_seqlens, or else pass `mask != 0`"
+        )
 
 
 def flag(name: str, x: Any) -> bool:

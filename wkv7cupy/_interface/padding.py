@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from .. import _arrays
 from .._arrays.front_end import FrontEnd
@@ -67,7 +67,7 @@ def _adopt(operator: Operator, arrays: Sequence[Any]) -> tuple[FrontEnd, dict[st
 
 
 def _check(kind: FrontEnd, operator: Operator, given: Mapping[str, Any], options: tuple) -> Sizes:
-    return check(kind, _UNPADDED[operator.name], [*given.values()], options[:1])
+    return cast(Sizes, check(kind, _UNPADDED[operator.name], [*given.values()], options[:1]))
 
 
 def _pad(kind: FrontEnd, sizes: Sizes, arrays: Mapping[str, Any]) -> list[Any]:

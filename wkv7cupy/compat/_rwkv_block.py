@@ -4,20 +4,18 @@ The scratch tensor `s` holds what the forward pass saves. Where that does not fi
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._arrays.torch.operators import run
 from .._arrays.torch.tensors import TENSORS
-from .._core.execute import ALIGNMENT, check, result_shapes
-from .._core.operator import Operator, shape_of
-from .._operators.wkv7 import BACKWARD, FORWARD
+from .._core.execute import ALIGNMENT, problem_of, result_shapes
+from .._core.operator import Call, shape_of
+from .._operators.wkv7 import FORWARD
 from .._operators.wkv7.problem import STATE
 
-_OPTIONS = "loglog", "auto", False
+_OPTIONS = "loglog", "auto", False, True  # decay, kernel, reverse and return_state
 
 
 @functools.cache
@@ -31,10 +29,10 @@ def register_ops() -> None:
 def _forward(
     _state: Tensor, w: Tensor, q: Tensor, k: Tensor, v: Tensor, z: Tensor, a: Tensor, y: Tensor, s: Tensor, sa: Tensor
 ) -> None:
-    arrays = (q, w, k, v, z, a, _state, None, None)
-    saved = _check(arrays, _state, s, y=(y, v))
+    call = Call(FORWARD, (q, w, k, v, z, a, _state, None, None), _OPTIONS)
+    saved = _check(call, _state, s, y=(y, v))
     targets = {"y": y} if saved is None else {"y": y, "saved": saved}
-    _state.copy_(_run_into(targets, FORWARD, arrays, (*_OPTIONS, True, saved is not None))["final"])
+    _state.copy_(_run_into(targets, call.saving(saved is not None))["final"])
 
 
 def _backward(
@@ -55,36 +53,34 @@ def _backward(
     dz: Tensor,
     da: Tensor,
 ) -> None:
-    arrays = (q, w, k, v, z, a, _state, None, None)
-    saved = _check(
-        arrays, _state, s, dy=(dy, v), dw=(dw, w), dq=(dq, q), dk=(dk, k), dv=(dv, v), dz=(dz, z), da=(da, a)
-    )
+    call = Call(FORWARD, (q, w, k, v, z, a, _state, None, None), _OPTIONS)
+    saved = _check(call, _state, s, dy=(dy, v), dw=(dw, w), dq=(dq, q), dk=(dk, k), dv=(dv, v), dz=(dz, z), da=(da, a))
     targets = {"dr": dq, "dw": dw, "dk": dk, "dv": dv, "da": dz, "db": da}
-    _run_into(targets, BACKWARD, (*arrays, saved, dy, None), _OPTIONS)
+    _run_into(targets, call.backward(saved, (dy, None)))
 
 
-def _check(arrays: Sequence[Any], state: Tensor, s: Tensor, **pairs: tuple[Tensor, Tensor]) -> Tensor | None:
+def _check(call: Call, state: Tensor, s: Tensor, **pairs: tuple[Tensor, Tensor]) -> Tensor | None:
     """Return the part of `s` for what is saved, if that fits. A pair is a tensor and the input that it resembles."""
-    problem = check(TENSORS, FORWARD, arrays, _OPTIONS)
+    problem, device = problem_of(TENSORS, call), call.arrays[0].device
     if state.shape != (shape := shape_of(STATE, problem)):
         raise ValueError(f"_state has shape {tuple(state.shape)}, but must be [B, H, N, N] = {shape}")
     for name, x in (("_state", state), ("s", s)):
-        if x.dtype != torch.float32 or x.device != arrays[0].device:
-            raise TypeError(f"{name} is {x.dtype} on {x.device}, but must be torch.float32 on {arrays[0].device}")
+        if x.dtype != torch.float32 or x.device != device:
+            raise TypeError(f"{name} is {x.dtype} on {x.device}, but must be torch.float32 on {device}")
     for name, (x, like) in pairs.items():
         if TENSORS.describe(x) != TENSORS.describe(like):
             raise ValueError(
                 f"{name} is {x.dtype} {tuple(x.shape)} on {x.device}, "
                 f"but must be {like.dtype} {tuple(like.shape)} on {like.device}"
             )
-    (count,), _ = result_shapes(TENSORS, FORWARD, problem, arrays, (*_OPTIONS, False, True))["saved"]
+    (count,), _ = result_shapes(TENSORS, call.saving(), problem)["saved"]
     return s.view(-1).view(torch.uint8)[:count] if s.is_contiguous() and 0 < count <= s.nbytes else None
 
 
-def _run_into(targets: dict[str, Tensor], operator: Operator, arrays: Sequence[Any], options: tuple) -> dict:
+def _run_into(targets: dict[str, Tensor], call: Call) -> dict:
     """Put results in the given tensors, with no copy where a kernel can write to those directly."""
     direct = {name: TENSORS.dense(x, TENSORS.describe(x)[1], ALIGNMENT) for name, x in targets.items()}
-    results = run(operator, arrays, options, direct)
+    results = run(call, direct)
     for name, x in targets.items():
         if direct[name] is not x:
             x.copy_(direct[name])

@@ -9,7 +9,7 @@ The ranks gather the summaries, chain them to find the state at their own bounda
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from .._core.execute import check, is_checking, place_indices
 from .._core.indices import check_offsets
 from .._core.values import flag, host_integers, type_name
 from .._operators.wkv7 import FORWARD
+from .._operators.wkv7.problem import Problem
 from . import _agreement, _documents, _sequences
 from ._exchange import Group
 
@@ -62,7 +63,7 @@ def wkv7(
         on_host = cu_seqlens.cpu() if isinstance(cu_seqlens, Tensor) else cu_seqlens
         offsets = None if on_host is None else host_integers("cu_seqlens", on_host)
         *tokens, _, _, _ = arrays = autocast(FORWARD, (r, w, k, v, a, b, state, mask, None))
-        problem = check(TENSORS, FORWARD, (*tokens, state, mask, offsets), (decay, "auto", False))
+        problem = cast(Problem, check(TENSORS, FORWARD, (*tokens, state, mask, offsets), (decay, "auto", False)))
         place_indices(TENSORS, FORWARD, problem, arrays)  # for its check of the mask's values
     except (TypeError, ValueError):
         if comparing:
@@ -70,7 +71,8 @@ def wkv7(
         raise
     save = needs_gradient(FORWARD, arrays) is not None
     if comparing:
-        lengths = _agreement.compare(problem, offsets, (state is not None, return_state, save), r.device, group)
+        flags = state is not None, return_state, save
+        lengths = _agreement.compare(problem, offsets, mask, flags, r.device, group)
 
     one, dtype = (problem.heads, problem.size, problem.size), DTYPES[problem.state_dtype]
     initial = r.new_zeros(one, dtype=dtype) if state is None else state.to(dtype)

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from .._core.checks import FLOAT_TYPES
+from .._core.execute import is_checking
+from .._core.values import check_mask_values
 from .._operators.wkv7.problem import DECAY_FORMS, Problem
 from ._exchange import Group, gather
 
@@ -29,17 +31,22 @@ _REFUSED = -1
 
 def refuse(device: torch.device, group: Group) -> None:
     """Take the place of `compare` on a rank whose arguments are not valid."""
-    gather(torch.full((2 + len(_TERMS),), _REFUSED, device=device), group)
+    gather(torch.full((3 + len(_TERMS),), _REFUSED, device=device), group)
 
 
 def compare(
-    problem: Problem, offsets: np.ndarray | None, flags: Sequence[bool], device: torch.device, group: Group
+    problem: Problem,
+    offsets: np.ndarray | None,
+    mask: torch.Tensor | None,
+    flags: Sequence[bool],
+    device: torch.device,
+    group: Group,
 ) -> Sequence[int]:
     """Return each rank's T, which alone may differ."""
     terms = problem.batch, problem.heads, problem.size, problem.dtype, problem.decay, *flags, problem.packed
     codes = [term if values is None else values.index(term) for term, values in zip(terms, _TERMS.values())]
-    own = torch.tensor([problem.length, _digest(offsets), *codes], device=device)
-    lengths, digests, *columns = gather(own, group).T.tolist()
+    own = torch.tensor([problem.length, _digest(offsets), _mark(mask), *codes], device=device)
+    lengths, digests, marks, *columns = gather(own, group).T.tolist()
     if _REFUSED in lengths:
         raise ValueError(
             f"rank {lengths.index(_REFUSED)} passed arguments that are not valid, and its own error says why"
@@ -53,7 +60,15 @@ def compare(
             f"the ranks must agree on cu_seqlens, but rank {odd[0]} has other offsets than rank 0: they count through "
             "the whole sequence, and not through each rank's piece"
         )
+    check_mask_values(np.array(marks))  # each piece may hold one document's number, and so pass by itself
     return lengths
+
+
+def _mark(mask: torch.Tensor | None) -> int:
+    """The value that marks a token that counts, or 0 if there is none or the mask is not being checked."""
+    if mask is None or mask.dtype == torch.bool or not mask.numel() or not (mask.is_cpu or is_checking()):
+        return 0
+    return min(int(mask.double().max()), 2**62)
 
 
 def _digest(offsets: np.ndarray | None) -> int:

@@ -19,6 +19,7 @@ from torch import Tensor
 from .._arrays.torch.operators import refuse_second_derivative
 from .._arrays.torch.tensors import TENSORS
 from .._core.execute import execute
+from .._core.operator import Call
 from .._operators.wkv7 import BACKWARD, FORWARD, SUMMARIZE, SUMMARIZE_ADJOINT
 from ._exchange import Group, chain, dense, gather_summaries
 
@@ -68,12 +69,15 @@ class Piece(torch.autograd.Function):
         *given: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
         tokens, offsets = dense(given), TENSORS.from_numpy(share.offsets, initial)
-        summary = execute(TENSORS, SUMMARIZE, _cut((*tokens[1:], mask), share.tail), (decay, "auto"))["summary"]
+        options = decay, "auto"
+        summary = execute(TENSORS, Call(SUMMARIZE, _cut((*tokens[1:], mask), share.tail), options))["summary"]
         Z, M = gather_summaries(summary, group)
         start = initial.clone(memory_format=torch.contiguous_format)
         if share.earlier:
             start[:1] = chain(start[:1], M, Z, share.earlier)
-        results = execute(TENSORS, FORWARD, (*tokens, start, mask, offsets), (decay, "auto", False, return_state, save))
+        results = execute(
+            TENSORS, Call(FORWARD, (*tokens, start, mask, offsets), (*options, False, return_state), save)
+        )
         if save:
             ctx.decay, ctx.group, ctx.share = decay, group, share
             ctx.save_for_backward(mask, offsets, start, results["saved"], *given)
@@ -94,7 +98,8 @@ class Piece(torch.autograd.Function):
         mask, offsets, start, saved, *given = ctx.saved_tensors
         options, share = (ctx.decay, "auto"), ctx.share
         r, w, k, v, a, b, dy = dense((*given, dy))
-        summary = execute(TENSORS, SUMMARIZE_ADJOINT, _cut((r, w, a, b, dy, mask), share.head), options)["summary"]
+        head = _cut((r, w, a, b, dy, mask), share.head)
+        summary = execute(TENSORS, Call(SUMMARIZE_ADJOINT, head, options))["summary"]
         dZ, Mt = gather_summaries(summary, ctx.group)
         if dfinal is None:
             dend = torch.zeros_like(start)
@@ -104,7 +109,7 @@ class Piece(torch.autograd.Function):
         if share.later:
             dend[-1:] = chain(dend[-1:], Mt, dZ, reversed(share.later))
         arrays = r, w, k, v, a, b, start, mask, offsets, saved, dy, dend
-        *dtokens, dstart = execute(TENSORS, BACKWARD, arrays, (*options, False)).values()
+        *dtokens, dstart = execute(TENSORS, Call(BACKWARD, arrays, (*options, False))).values()
         if share.earlier:
             dstart[0] = 0  # the rank on which that document begins has its whole gradient
         return None, None, None, None, None, None, dstart, *dtokens

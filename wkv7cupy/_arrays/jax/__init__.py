@@ -17,7 +17,7 @@ import numpy as np
 from ..._core import execute
 from ..._core.checks import CPU, Description
 from ..._core.cuts import Arrays
-from ..._core.operator import Operator
+from ..._core.operator import Call
 from ..front_end import FrontEnd
 from . import primitive
 from .mesh import may_divide, mesh_of, on_explicit_mesh, vary
@@ -65,18 +65,18 @@ class Jax(FrontEnd):
     def from_numpy(self, values: np.ndarray, like: Array) -> Array:
         return jnp.asarray(values.astype(np.int32))
 
-    def call(self, operator: Operator, arrays: Sequence[Array], options: tuple) -> Arrays:
+    def call(self, call: Call) -> Arrays:
+        operator = call.operator
         if operator.pools:
             raise TypeError(
                 f"{operator.inputs[0].name} is a JAX array, but those are immutable and {operator.name} works in "
                 "place: use the call that returns its state"
             )
-        problem = execute.check(self, operator, arrays, options)
-        arrays = tuple(execute.place_indices(self, operator, problem, arrays))  # while those from the host can be read
+        problem = execute.problem_of(self, call)
+        arrays = tuple(execute.place_indices(self, operator, problem, call.arrays))  # while the host's can be read
         mesh = mesh_of(arrays)
-        options = (*options, False) if operator.backward else options
         # Kept arrays can be cut between rows only if each row has its own entries, which may take a copy.
-        step = Step(self, operator, options, rows=1 if may_divide(mesh) else problem.batch)
+        step = Step(self, operator, call.options, rows=1 if may_divide(mesh) else problem.batch)
         function = _differentiable if operator.backward else _run
         arrays = vary(arrays, like=arrays) if operator.backward else jax.lax.stop_gradient(arrays)
         if jax.sharding.AxisType.Explicit in mesh.axis_types:
@@ -102,9 +102,10 @@ def _platform(x: Array) -> str:
 
 
 def _run(step: Step, arrays: Sequence[Array], kept: Mapping[str, Array] = {}) -> Arrays:
-    inputs = execute.prepare(step.kind, step.operator, arrays, step.options).inputs | dict(kept)
+    call = step.call(arrays)
+    inputs = execute.prepare(step.kind, call).inputs | dict(kept)
     results = vary(primitive.compiled(step)(inputs), like=inputs)
-    return results | execute.finish(step.kind, step.operator, arrays, results)
+    return results | execute.finish(step.kind, call, results)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -113,17 +114,15 @@ def _differentiable(step: Step, arrays: tuple) -> Arrays:
 
 
 def _forward(step: Step, arrays: tuple) -> tuple[Arrays, tuple]:
-    kept = _run(step._replace(options=(*step.options[:-1], True)), arrays)
+    kept = _run(step._replace(save=True), arrays)
     results = {spec.name: kept.pop(spec.name) for spec in step.operator.results if spec.name in kept}
     return results, (arrays, kept)
 
 
 def _backward(step: Step, residuals: tuple, incoming: Arrays) -> tuple:
     (arrays, kept), forward = residuals, step.operator
-    assert forward.backward is not None
-    given = (*arrays, None, *(incoming.get(spec.name) for spec in forward.results[:-1]))
-    step = step._replace(operator=forward.backward, options=step.options[: len(forward.options)])
-    gradients = _run(step, given, kept)
+    call = step.call(arrays).backward(None, [incoming.get(spec.name) for spec in forward.outputs])
+    gradients = _run(step._replace(operator=call.operator, options=call.options), call.arrays, kept)
     return (tuple(gradients.get(f"d{spec.name}") for spec in forward.inputs),)
 
 

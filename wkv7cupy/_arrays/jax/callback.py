@@ -40,7 +40,7 @@ def compute(step: Step, inputs: Arrays, emit: Callable[..., Any] = buffer_callba
 
     call = functools.partial(_call_back, step._replace(levels=()), emit=emit)
     arrays = inputs | {name: on_one_axis(name) for name in mapped}
-    results = cuts.join(jnp, call, arrays, mapped, math.prod(counts), cut, step.specs(problem), problem)
+    results = cuts.join(jnp, call, arrays, mapped, math.prod(counts), cut, step.operator, step.specs(problem), problem)
     return {name: results[name].reshape(x.shape) for name, x in shapes.items()} if all(counts) else _zeros(shapes)
 
 
@@ -50,7 +50,7 @@ def _zeros(shapes: Arrays) -> Arrays:
 
 def _call_back(step: Step, inputs: Arrays, emit: Callable[..., Any]) -> Arrays:
     arrays, wanted = [inputs.get(spec.name) for spec in step.operator.inputs], step.results(inputs)
-    problem, _, integers, results = execute.prepare(step.kind, step.operator, arrays, step.options)
+    problem, _, integers, results = execute.prepare(step.kind, step.call(arrays))
     saves, shapes, inputs = "saved" in results, dict(wanted), dict(inputs)
     grouped, whole = step.kept(problem), step._replace(rows=problem.batch).kept(problem)
     for name, shape in whole.items():

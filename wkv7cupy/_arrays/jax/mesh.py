@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.mesh import use_abstract_mesh
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from ..._core import cuts
 from ..._core.cuts import Arrays
+from . import private
 from .step import Step
 
 
@@ -34,13 +34,14 @@ def on_explicit_mesh(mesh: Any, function: Callable[[Step, tuple], Arrays], step:
         return function(step, _newer("reshard")(arrays, NamedSharding(mesh, PartitionSpec())))
     inputs = {spec.name: x for spec, x in zip(step.operator.inputs, arrays) if x is not None}
     problem, first = step.pose(inputs), step.operator.inputs[0]
-    specs, chosen = step.specs(problem), dict(zip(cuts.crossing(first, problem), jax.typeof(arrays[0]).sharding.spec))
+    crossings = {name: cuts.crossing(step.operator, spec, problem) for name, spec in step.specs(problem).items()}
+    chosen = dict(zip(crossings[first.name], jax.typeof(arrays[0]).sharding.spec))
     shardings = {
-        name: NamedSharding(mesh, PartitionSpec(*(cut and chosen[cut] for cut in cuts.crossing(specs[name], problem))))
+        name: NamedSharding(mesh, PartitionSpec(*(cut and chosen[cut] for cut in crossings[name])))
         for name in step.results(inputs)
     }
     # Under `vmap`, JAX cannot reshard a gradient back to a type that names no mesh.
-    with use_abstract_mesh(mesh):
+    with private.use_abstract_mesh(mesh):
         arrays = jax.tree.map(lambda x: x * jnp.ones((), bool) if jax.typeof(x).sharding.mesh.empty else x, arrays)
     explicit = tuple(name for name, kind in zip(mesh.axis_names, mesh.axis_types) if kind == AxisType.Explicit)
     return _newer("auto_axes")(functools.partial(function, step), axes=explicit, out_sharding=shardings)(arrays)

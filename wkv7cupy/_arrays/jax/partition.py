@@ -9,17 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.mesh import use_abstract_mesh
-from jax._src.sharding_impls import GSPMDSharding
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
-from jaxlib.xla_client import OpSharding
 
 from ..._core import cuts
 from ..._core.cuts import SEQUENCES, Arrays
-from . import callback
+from . import callback, private
 from .step import Step
 
 Factors = tuple[str | None, ...]  # for each axis of an array, the cut or the level of `vmap` that divides it
@@ -30,14 +27,14 @@ _OFF_THE_MESH.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape, x.dtype)
 mlir.register_lowering(_OFF_THE_MESH, lambda context, x: [x])
 
 
-def divide(step: Step, inputs: Arrays, module: Any) -> Arrays:
-    """Trace the step as an operation that XLA partitions, for a `module` that is being lowered."""
+def divide(step: Step, inputs: Arrays, context: Any) -> Arrays:
+    """Trace the step as an operation that XLA partitions, in the `context` of a lowering."""
     problem, results, depth = step.pose(inputs), step.results(inputs), len(step.levels)
     specs = step.specs(problem)
     by_rows = all(shape[0] == problem.batch or not all(shape) for shape in step.kept(problem).values())
 
     def factors_of(name: str, shape: tuple[int, ...], levels: Sequence[int]) -> Factors:
-        crossing = cuts.crossing(specs[name], problem, shape[len(levels) :])
+        crossing = cuts.crossing(step.operator, specs[name], problem, shape[len(levels) :])
         allowed = (cut if by_rows or cut != SEQUENCES else None for cut in crossing)
         return *(f"level{level}" for level in levels), *allowed
 
@@ -47,7 +44,7 @@ def divide(step: Step, inputs: Arrays, module: Any) -> Arrays:
     # A weight's gradient is a sum over sequences. It gets that axis, and each device puts its share in its first row.
     summed = [name for name in made if SEQUENCES in given[0] and SEQUENCES not in made[name]]
     made |= {name: (SEQUENCES, *made[name]) for name in summed}
-    emit = _Callbacks(module).emit
+    emit = _Callbacks(context).emit
 
     def part(*arrays: Any) -> list[Any]:
         own = dict(zip(names, arrays))
@@ -56,7 +53,7 @@ def divide(step: Step, inputs: Arrays, module: Any) -> Arrays:
             out[name] = jnp.zeros_like(out[name], shape=(rows, *out[name].shape)).at[:1].set(out[name])
         return [out[name] for name in made]
 
-    operation = _partitioned(part, given, [*made.values()], module.axis_context.device_assignment)
+    operation = _partitioned(part, given, [*made.values()], private.devices(context))
     out = dict(zip(made, operation(*(inputs[name] for name in names))))
     return out | {name: out[name].sum(0) for name in summed}
 
@@ -65,10 +62,10 @@ def _partitioned(part: Callable[..., Any], given: list[Factors], made: list[Fact
     def shardings(arrays: Sequence[Any], wanted: list[Factors]) -> list[Any]:
         """Of the arrays with the most factors, follow the first that is in the most parts."""
         leader = max((_Tiling(x, each, len(devices)) for x, each in zip(arrays, given + made)), key=_Tiling.rank)
-        return [GSPMDSharding(devices, leader.sharding(factors)) for factors in wanted]
+        return [leader.sharding(factors, devices) for factors in wanted]
 
     def off_the_mesh(*arrays: Any) -> list[Any]:
-        with use_abstract_mesh(AbstractMesh((), ())):
+        with private.use_abstract_mesh(AbstractMesh((), ())):
             return part(*map(_OFF_THE_MESH.bind, arrays))
 
     def partition(mesh: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple:
@@ -95,8 +92,8 @@ class _Tiling:
     def __init__(self, x: Any, factors: Factors, count: int) -> None:
         self.factors, self.devices = factors, np.arange(count)
         self.axes: dict[str, int] = {}  # of `devices`, for each factor that divides the array
-        if x.sharding and (xla := x.sharding._to_xla_hlo_sharding(x.ndim)).is_tiled():
-            self.devices = np.reshape(xla.tile_assignment_devices(), xla.tile_assignment_dimensions())
+        if tiles := private.tiles_of(x):
+            self.devices = np.reshape(*tiles)
             for axis, (factor, length, parts) in enumerate(zip(factors, x.shape, self.devices.shape)):
                 # XLA pads uneven parts, and the padding would count in the weights' gradients.
                 if factor and 1 < parts <= length and length % parts == 0:
@@ -108,14 +105,10 @@ class _Tiling:
     def rank(self) -> tuple[int, int]:
         return sum(map(bool, self.factors)), math.prod(self.parts(self.factors))
 
-    def sharding(self, factors: Factors) -> OpSharding:
-        xla = OpSharding()  # replicated
-        if axes := [self.axes[factor] for factor in factors if factor in self.axes]:
-            copies = self.devices.size // math.prod(parts := self.parts(factors))
-            xla.type, xla.replicate_on_last_tile_dim = OpSharding.Type.OTHER, copies > 1
-            xla.tile_assignment_dimensions = parts + [copies] * (copies > 1)
-            xla.tile_assignment_devices = np.moveaxis(self.devices, axes, range(len(axes))).ravel().tolist()
-        return xla
+    def sharding(self, factors: Factors, devices: Any) -> Any:
+        axes, parts = [self.axes[factor] for factor in factors if factor in self.axes], self.parts(factors)
+        holders = np.moveaxis(self.devices, axes, range(len(axes))).ravel().tolist() if axes else []
+        return private.tiled(devices, holders, parts, copies=self.devices.size // math.prod(parts))
 
 
 class _Callbacks:
@@ -125,11 +118,10 @@ class _Callbacks:
     them beforehand, and passes each call to the part that was made for buffers of its shapes.
     """
 
-    def __init__(self, module: Any) -> None:
-        self.target = f"xla_buffer_python_{'cpu' if module.platforms[0] == 'cpu' else 'gpu'}_callback"
-        self.index = np.uint64(len(module.host_callbacks))
+    def __init__(self, context: Any) -> None:
         self.parts: dict[tuple, tuple[Callable[..., None], list[str], list[str]]] = {}
-        module.add_host_callback(self.run)
+        self.target, index = private.add_callback(context, self.run)
+        self.index = np.uint64(index)
 
     def emit(self, function: Callable[..., None], shapes: Arrays) -> Callable[[Arrays], Arrays]:
         def call(inputs: Arrays) -> Arrays:

@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
-from jax._src import dispatch
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from ..._core.cuts import Arrays
-from . import callback
+from . import callback, private
 from .mesh import mesh_of
 from .step import Step
 
@@ -41,13 +40,20 @@ def _types(*operands: Any, step: Step, names: tuple[str, ...]) -> list[Any]:
     return [jax.core.ShapedArray(x.shape, x.dtype, sharding=on_mesh) for x in shapes]
 
 
+def _evaluate(*operands: Any, step: Step, names: tuple[str, ...]) -> list[Any]:
+    """With no compiler, as under `jax.disable_jit`. A callback needs XLA all the same."""
+    with jax.disable_jit(False):
+        results = compiled(step)(inputs := dict(zip(names, operands)))
+    return [results[name] for name in step.results(inputs)]
+
+
 def _lower(context: Any, *operands: Any, step: Step, names: tuple[str, ...]) -> Any:
     def lowered(*arrays: Any) -> list[Any]:
         inputs = dict(zip(names, arrays))
-        if getattr(context.module_context.axis_context, "num_devices", 1) > 1:  # it has none inside `shard_map`
-            from . import partition  # only now, since it leans on JAX's internals
+        if private.device_count(context) > 1:
+            from . import partition  # only now, since it needs JAX's experimental modules
 
-            results = partition.divide(step, inputs, context.module_context)
+            results = partition.divide(step, inputs, context)
         else:
             results = callback.compute(step, inputs)
         return [results[name] for name in step.results(inputs)]
@@ -62,5 +68,5 @@ def _refuse_second_derivative(*_: Any, **__: Any) -> NoReturn:
 _PRIMITIVE.def_abstract_eval(_types)
 ad.primitive_jvps[_PRIMITIVE] = _refuse_second_derivative
 mlir.register_lowering(_PRIMITIVE, _lower)
-dispatch.simple_impl(_PRIMITIVE)
-dispatch.prim_requires_devices_during_lowering.add(_PRIMITIVE)  # as `custom_partitioning` does
+_PRIMITIVE.def_impl(_evaluate)
+private.ask_for_devices(_PRIMITIVE)

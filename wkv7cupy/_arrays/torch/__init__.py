@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..._core.execute import execute
-from ..._core.operator import Operator, Role
+from ..._core.operator import Call, Operator, Role
 from ..front_end import FrontEnd
-from . import operators
+from . import autograd, operators, private
 from .tensors import Tensors, has_dtensor, is_unobserved, needs_gradient
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
@@ -25,8 +25,8 @@ class Torch(FrontEnd, Tensors):
 
     def adopt(self, operator: Operator, arrays: Sequence[Any]) -> Sequence[Any]:
         for place in operator.indices:
-            x, spec = arrays[place], operator.inputs[place]
-            if x is not None and not isinstance(x, Tensor):
+            if (x := arrays[place]) is not None and not isinstance(x, Tensor):
+                spec = operator.inputs[place]
                 arrays = (*arrays[:place], self.adopt_indices(spec.label or spec.name, x), *arrays[place + 1 :])
         return autocast(operator, arrays)
 
@@ -43,32 +43,27 @@ class Torch(FrontEnd, Tensors):
             resized.narrow(axis, old, length - old).copy_(x.narrow(axis, old - 1, 1))
         return resized
 
-    def call(self, operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Any]:
+    def call(self, call: Call) -> dict[str, Any]:
+        operator, arrays = call.operator, call.arrays
         unobserved = is_unobserved(arrays)
         if not unobserved and has_dtensor(arrays):
             import wkv7cupy._arrays.torch.dtensor as dtensor
 
-            return dtensor.call(self.call, operator, arrays, options)
+            return dtensor.on_each_rank(self.call, call)
         if operator.backward is not None:
             save = needs_gradient(operator, arrays) is not None
             if not unobserved:
-                return operators.observed(operator, arrays, (*options, save))
-            if save:
-                return operators.apply(operator, arrays, (*options, save))
-            return execute(self, operator, arrays, (*options, save))
+                return autograd.observed(call.saving(save))
+            return autograd.apply(call) if save else execute(self, call)
         if not operator.pools:
             with torch.no_grad():
-                return (
-                    execute(self, operator, arrays, options)
-                    if unobserved
-                    else operators.observed(operator, arrays, options)
-                )
+                return execute(self, call) if unobserved else autograd.observed(call)
         if name := needs_gradient(operator, arrays):
             raise ValueError(f"{name} requires a gradient, but {operator.name} has none: use torch.no_grad()")
         if not unobserved:
-            return operators.dispatch(operator, arrays, options)
-        results = execute(self, operator, arrays, options)
-        torch._C._increment_version([arrays[operator.pools[0]]])  # for autograd, if it kept the old contents
+            return operators.dispatch(call)
+        results = execute(self, call)
+        private.increment_versions([arrays[operator.pools[0]]])  # for autograd, if it kept the old contents
         return results
 
 

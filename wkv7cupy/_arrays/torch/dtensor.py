@@ -10,29 +10,31 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from ..._core import cuts
-from ..._core.execute import check
-from ..._core.operator import Array, Operator, Problem, Role, shape_of
+from ..._core.execute import problem_of
+from ..._core.operator import Array, Call, Operator, Problem, Role, shape_of
+from . import private
 from .tensors import TENSORS, refuse_transformed_dtensor
 
 
-def call(local_call: Callable[..., dict], operator: Operator, arrays: Sequence[Any], options: tuple) -> dict:
+def on_each_rank(run: Callable[[Call], dict], call: Call) -> dict:
+    operator, arrays = call.operator, call.arrays
     if operator.pools:
         raise TypeError(
             f"an input is a DTensor, but {operator.name} works in place on one device's pool: pass each rank's own "
             "tensors, from to_local(), or use the call that returns its state"
         )
-    if torch._C._are_functorch_transforms_active():
+    if private.is_transformed():
         refuse_transformed_dtensor()
-    problem = check(TENSORS, operator, arrays, options)
+    problem = problem_of(TENSORS, call)
     given = [(spec, x) for spec, x in zip(operator.inputs, arrays) if x is not None]
     sharded = [(spec, x) for spec, x in given if isinstance(x, DTensor)]
     mesh = sharded[0][1].device_mesh
     for spec, x in given:
         _check_mesh(spec, x, sharded[0][0], mesh)
-    chosen = [_cut_of(sharded, problem, axis) for axis in range(mesh.ndim)]
+    chosen = [_cut_of(operator, sharded, problem, axis) for axis in range(mesh.ndim)]
 
     def placements(spec: Array, shape: Sequence[int], uncut: Any) -> tuple:
-        crossing = cuts.crossing(spec, problem, shape)
+        crossing = cuts.crossing(operator, spec, problem, shape)
         return tuple(
             Replicate() if not cut else Shard(crossing.index(cut)) if cut in crossing else uncut for cut in chosen
         )
@@ -51,9 +53,8 @@ def call(local_call: Callable[..., dict], operator: Operator, arrays: Sequence[A
         placed, stride = placements(spec, shape, Replicate()), torch.empty(shape, device="meta").stride()
         return DTensor.from_local(x, mesh, placed, run_check=False, shape=shape, stride=stride)
 
-    results = local_call(operator, [local(spec, x) for spec, x in zip(operator.inputs, arrays)], options)
-    wanted = [spec for spec in operator.results if spec.name in results and spec.role is not Role.SAVED]
-    return {spec.name: whole(spec, results[spec.name]) for spec in wanted}
+    results = run(call.on([local(spec, x) for spec, x in zip(operator.inputs, arrays)]))
+    return {spec.name: whole(spec, results[spec.name]) for spec in operator.outputs if spec.name in results}
 
 
 def _check_mesh(spec: Array, x: Tensor, first: Array, mesh: Any) -> None:
@@ -64,10 +65,10 @@ def _check_mesh(spec: Array, x: Tensor, first: Array, mesh: Any) -> None:
         raise TypeError(f"{name} is a plain tensor and {other} a DTensor, but only mask and cu_seqlens may stay plain")
 
 
-def _cut_of(sharded: Sequence[tuple[Array, Any]], problem: Problem, axis: int) -> str | None:
+def _cut_of(operator: Operator, sharded: Sequence[tuple[Array, Any]], problem: Problem, axis: int) -> str | None:
     """What an axis of the mesh divides: what it does in the first input that is sharded at a cut."""
     for spec, x in sharded:
         placement = x.placements[axis]
-        if type(placement) is Shard and (cut := cuts.crossing(spec, problem, x.shape)[placement.dim]):
+        if type(placement) is Shard and (cut := cuts.crossing(operator, spec, problem, x.shape)[placement.dim]):
             return cut
     return None

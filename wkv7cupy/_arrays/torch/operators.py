@@ -1,41 +1,30 @@
-"""Registers each operator in `torch.ops.wkv7cupy`, with its schema, its results' shapes and its derivative.
+"""Defines an operator in `torch.ops.wkv7cupy`, with its schema and its results' shapes.
 
 A registered operator returns tensors only, so a result that does not exist is an empty one. Each validates its own
 arguments, since a traced graph can be run on others than it was traced with.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils import flop_counter
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from ... import _operators
-from ..._core.execute import check, execute, result_shapes
-from ..._core.operator import SAVE_TO, Operator, Role, shape_of
-from . import inductor
-from .tensors import DTYPES, TENSORS, is_unobserved
+from ..._core.execute import execute, problem_of, result_shapes
+from ..._core.operator import SAVE_TO, Call, Operator, Role
+from . import inductor, private
+from .tensors import DTYPES, TENSORS
 
 _SCHEMA_TYPES = {str: "str", bool: "bool", int: "SymInt", float: "float"}
-_functions: dict[Operator, Any] = {}
+BY_NAME: dict[str, Operator] = {}
 
 
-def observed(operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Tensor]:
-    """Call in the form that a transform needs, or else any other observer."""
-    if torch._C._are_functorch_transforms_active():
-        import wkv7cupy._arrays.torch.transforms as transforms  # which loads Dynamo
-
-        return transforms.call(operator, arrays, options)
-    return dispatch(operator, arrays, options)
-
-
-def dispatch(operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Tensor]:
+def dispatch(call: Call) -> dict[str, Tensor]:
     """Call the registered operator."""
-    problem = check(TENSORS, operator, arrays, options)  # its own complaints about a wrong type would be obscure
-    given = dict(zip(operator.parameters, (*arrays, *options)))
+    operator, given = call.operator, call.by_name()
+    problem = problem_of(TENSORS, call)  # its own complaints about a wrong type would be obscure
     if not torch.compiler.is_compiling():
         _update_flop_counters()
     results = getattr(torch.ops.wkv7cupy, operator.name).default(*[given[name] for name in operator.schema])
@@ -43,22 +32,14 @@ def dispatch(operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[
     return {spec.name: x for spec, x in named if spec.when is None or spec.when(problem, given)}
 
 
-def apply(operator: Operator, arrays: Sequence[Any], options: tuple) -> dict[str, Tensor]:
-    """Call a differentiable operator with autograd, but not the dispatcher."""
-    results = _functions[operator].apply(*arrays, *options)
-    return {spec.name: x for spec, x in zip(operator.results, results) if x is not None}
-
-
-def run(
-    operator: Operator, arrays: Sequence[Any], options: tuple, into: Mapping[str, Tensor] = {}
-) -> dict[str, Tensor]:
+def run(call: Call, into: Mapping[str, Tensor] = {}) -> dict[str, Tensor]:
     """Execute. A backward pass for which nothing was saved first repeats the forward pass."""
-    forward = operator.forward
+    forward, arrays = call.operator.forward, call.arrays
     if forward is not None and arrays[count := len(forward.inputs)] is None:
-        flags = [flag == "save" for flag in forward.flags]
-        saved = execute(TENSORS, forward, arrays[:count], (*options, *flags))["saved"]
-        arrays = (*arrays[:count], saved, *arrays[count + 1 :])
-    return execute(TENSORS, operator, arrays, options, into)
+        options = *call.options, *[False] * len(forward.flags)
+        saved = execute(TENSORS, Call(forward, arrays[:count], options, save=True))["saved"]
+        call = call.on((*arrays[:count], saved, *arrays[count + 1 :]))
+    return execute(TENSORS, call, into)
 
 
 def refuse_second_derivative(*_: Any) -> NoReturn:
@@ -66,9 +47,7 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
 
 
 def _schema(operator: Operator) -> str:
-    types = {name: _SCHEMA_TYPES[kind] for name, kind in operator.options.items()} | dict.fromkeys(
-        operator.flags, "bool"
-    )
+    types = {name: _SCHEMA_TYPES[operator.options.get(name, bool)] for name in operator.parameters}
     for place, spec in enumerate(operator.inputs):
         types[spec.name] = f"Tensor(a{place}!)" if spec.role is Role.POOL else "Tensor" + "?" * spec.optional
     results = ", ".join(["Tensor"] * len(operator.results))
@@ -76,11 +55,9 @@ def _schema(operator: Operator) -> str:
     return f"({', '.join(arguments)}) -> ({results})"
 
 
-def _split(operator: Operator, arguments: Sequence[Any]) -> tuple[list[Any], tuple]:
-    """From the schema's order to arrays and options."""
+def from_schema(operator: Operator, arguments: Sequence[Any]) -> Call:
     given = dict(zip(operator.schema, arguments))
-    ordered = [given.get(name) for name in operator.parameters]
-    return ordered[: len(operator.inputs)], tuple(ordered[len(operator.inputs) :])
+    return Call.from_arguments(operator, [given.get(name) for name in operator.parameters])
 
 
 def _returned(operator: Operator, results: dict[str, Tensor], like: Tensor) -> Any:
@@ -89,18 +66,16 @@ def _returned(operator: Operator, results: dict[str, Tensor], like: Tensor) -> A
 
 
 def _real(operator: Operator, *arguments: Any) -> Any:
-    return _returned(operator, run(operator, *_split(operator, arguments)), arguments[0])
+    return _returned(operator, run(from_schema(operator, arguments)), arguments[0])
 
 
 def _fake(operator: Operator, *arguments: Any) -> Any:
-    arrays, options = _split(operator, arguments)
-    problem, first = check(TENSORS, operator, arrays, options), arrays[0]
-    if operator.pools and type(first) is not Tensor:
-        inductor.repair()
+    call = from_schema(operator, arguments)
+    problem, first = problem_of(TENSORS, call), call.arrays[0]
     if operator.forward:
-        inputs = zip(operator.results, (arrays[place] for place in operator.differentiable))
+        inputs = zip(operator.results, (call.arrays[place] for place in operator.differentiable))
         return _returned(operator, {spec.name: x.new_empty(x.shape) for spec, x in inputs if x is not None}, first)
-    shapes = result_shapes(TENSORS, operator, problem, arrays, options).items()
+    shapes = result_shapes(TENSORS, call, problem).items()
     made = {name: first.new_empty([*map(_exportable, shape)], dtype=DTYPES[dtype]) for name, (shape, dtype) in shapes}
     return _returned(operator, made, first)
 
@@ -108,55 +83,18 @@ def _fake(operator: Operator, *arguments: Any) -> Any:
 def _exportable(length: Any) -> Any:
     """Export would assume that a length like `len(cu_seqlens) - 1` is never 1. It assumes nothing of an unknown one."""
     is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)  # its meaning in PyTorch 2.5
-    if isinstance(length, torch.SymInt) and is_exporting() and (length + 1).node.expr.is_Symbol:
+    if isinstance(length, torch.SymInt) and is_exporting() and private.expression(length + 1).is_Symbol:
         return torch.library.get_ctx().new_dynamic_size(min=1)
     return length
 
 
-def keep(operator: Operator, ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    arrays, options = _split(operator, inputs)
-    *results, saved = output
-    ctx.options = options
-    ctx.save_for_backward(*arrays, saved if options[-1] else None)  # a graph traced for inference can still be trained
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(x for x in results if x is not None and x.dim() == 1))  # those that do not exist
-
-
-def differentiate(
-    operator: Operator, ctx: Any, *incoming: Tensor | None, through: Callable[..., dict] | None = None
-) -> tuple[Tensor | None, ...]:
-    *arrays, saved = ctx.saved_tensors
-    backward, options = operator.backward, ctx.options[: len(operator.options)]
-    assert backward is not None
-    given = [*arrays, saved]
-    for spec, gradient in zip(operator.results[:-1], incoming):
-        if gradient is None and not spec.optional:
-            gradient = arrays[0].new_zeros(shape_of(spec, check(TENSORS, operator, arrays, ctx.options)))
-        given.append(None if gradient is None or gradient.dim() == 1 else gradient)
-    direct = is_unobserved(given) and not torch.is_grad_enabled() and not _is_batched(incoming)
-    gradients = (through or (run if direct else observed))(backward, given, options)
-    wanted = {operator.inputs[place].name for place in operator.differentiable if arrays[place] is not None}
-    return tuple(gradients[f"d{name}"] if name in wanted else None for name in operator.schema)
-
-
-def _is_batched(gradients: Sequence[Tensor | None]) -> bool:
-    """`is_grads_batched` uses an older vmap, whose tensors look ordinary but have no memory of their own."""
-    return any(x is not None and torch._C._functorch.is_legacy_batchedtensor(x) for x in gradients)
-
-
-def _undispatched(operator: Operator, ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
-    results = execute(TENSORS, operator, arguments[: len(operator.inputs)], arguments[len(operator.inputs) :])
-    keep(operator, ctx, arguments, output := [results.get(spec.name) for spec in operator.results])
-    return tuple(output[:-1])
-
-
 def _flops(operator: Operator, *arguments: Any, out_val: Any = None) -> int:
-    return operator.flops(check(TENSORS, operator, *_split(operator, arguments)))
+    return operator.flops(problem_of(TENSORS, from_schema(operator, arguments)))
 
 
 def _update_flop_counters() -> None:
     """A counter copies the formulas when it is made, which may be before the first call has registered these."""
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in private.modes():
         if isinstance(counter := getattr(mode, "counter", mode), flop_counter.FlopCounterMode):
             counter.flop_registry = flop_counter.flop_registry | counter.flop_registry
 
@@ -168,7 +106,9 @@ def _refuse_vmap(operator: Operator, *_: Any) -> NoReturn:
     )
 
 
-def _register(operator: Operator) -> None:
+def define(operator: Operator) -> Any:
+    """Return the `custom_op`, which has no derivative yet."""
+    BY_NAME[operator.name] = operator
     mutated = [operator.inputs[place].name for place in operator.pools]
     registered = torch.library.custom_op(
         f"wkv7cupy::{operator.name}",
@@ -180,15 +120,5 @@ def _register(operator: Operator) -> None:
     flop_counter.register_flop_formula(getattr(torch.ops.wkv7cupy, operator.name), True)(partial(_flops, operator))
     if operator.pools:
         registered.register_vmap(partial(_refuse_vmap, operator))
-    if operator.forward:
-        registered.register_autograd(refuse_second_derivative)
-    if operator.backward:
-        registered.register_autograd(partial(differentiate, operator), setup_context=partial(keep, operator))
-        methods = {"forward": partial(_undispatched, operator), "backward": partial(differentiate, operator)}
-        members = {name: staticmethod(method) for name, method in methods.items()}
-        _functions[operator] = type(f"wkv7cupy_{operator.name}", (torch.autograd.Function,), members)
-
-
-for _folder in _operators.ALL:
-    for _operator in _folder.OPERATORS:
-        _register(_operator)
+        inductor.protect(operator.name)
+    return registered

@@ -1,10 +1,98 @@
-"""PyTorch's private APIs."""
+"""All of PyTorch's internals that wkv7cupy uses, so that a new release has one file to be checked against."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+if torch.__version__ < "2.5":
+    raise RuntimeError(f"wkv7cupy needs PyTorch 2.5 or newer, but this is {torch.__version__}")
+
+from torch import Tensor
+from torch._C._functorch import TransformType, is_legacy_batchedtensor, peek_interpreter_stack
+from torch._subclasses.functional_tensor import FunctionalTensorMode, PythonFunctionalizeAPI
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+# Aliases, since these are on the path of every call.
+count_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
+is_transformed = torch._C._are_functorch_transforms_active
+is_zero_tensor = Tensor._is_zerotensor
+increment_versions = torch._C._increment_version
+
+modes = _get_current_dispatch_mode_stack
+is_legacy_batched = is_legacy_batchedtensor
+FUNCTIONALIZE, VMAP = TransformType.Functionalize, TransformType.Vmap
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)  # `torch.cuda.current_stream` spends microseconds on an object
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def innermost_transform() -> TransformType | None:
+    top = peek_interpreter_stack()
+    return None if top is None else top.key()
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def expression(number: Any) -> Any:
+    """In SymPy, if it is symbolic."""
+    return number.node.expr if isinstance(number, torch.SymInt) else number
+
+
+def on_functionalize(op: Any, rule: Callable[..., Any], library: torch.library.Library) -> None:
+    """Have the compiler's tracing call `rule(call_and_assign, arguments)` for `op`, with the arguments by name.
+
+    `call_and_assign(function, targets, *arguments)` calls a functional operator, whose last results are the targets'
+    new values. It returns the other results.
+    """
+
+    def dispatch(mode: Any, _: Any, types: Any, given: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        api = PythonFunctionalizeAPI(mode)
+
+        def call_and_assign(function: Any, targets: Sequence[Tensor], *arguments: Any) -> Any:
+            results = function(*api.unwrap_tensors(arguments))
+            count = len(results) - len(targets)
+            for target, value in zip(targets, results[count:]):
+                api.replace(target, value)
+                api.commit_update(target)
+                api.sync(target)
+            return api.wrap_tensors(results[:count])
+
+        defaults = {each.name: each.default_value for each in op._schema.arguments}
+        return rule(call_and_assign, defaults | dict(zip(defaults, given)) | keywords)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, dispatch, lib=library)
+
+
+def base_of(x: Any) -> Tensor:
+    """Under functionalization, what `x` is a view of, or else itself."""
+    internals: Any = torch._C
+    base = x._inference_mode_base if torch.is_inference_mode_enabled() else x._base
+    is_view = base is not None and base.dtype == x.dtype and internals._is_alias_of(value_of(x), value_of(base))
+    return base if is_view else x
+
+
+def value_of(x: Any) -> Tensor:
+    """Its present value. The wrapper itself keeps the layout that it had before any mutation."""
+    return x.from_functional()
+
+
+def inductor() -> tuple[Any, Any, Any]:
+    """Its modules `ir` and `lowering`, which take seconds to import, and the holder of the graph being lowered."""
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    return ir, lowering, V
 
 
 @contextmanager
@@ -34,7 +122,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def wants_plain_operators() -> bool:
     """Whether a transform or forward-mode derivative is under way, or a program is being traced to be stored."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if is_transformed() or is_in_forward_mode():
         return True
     return torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)()
 

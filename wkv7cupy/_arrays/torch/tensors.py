@@ -14,9 +14,7 @@ from ..._core.checks import CPU, FLOAT_TYPES, INTEGER_TYPES, META, Description
 from ..._core.kind import EagerKind
 from ..._core.operator import Operator
 from ..dlpack import view_memory
-
-if torch.__version__ < "2.5":
-    raise RuntimeError(f"wkv7cupy needs PyTorch 2.5 or newer, but this is {torch.__version__}")
+from . import private
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ("bool", *INTEGER_TYPES, *FLOAT_TYPES)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -62,11 +60,12 @@ class Tensors(EagerKind):
         return torch.from_numpy(values).to(like.device, non_blocking=True)
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Tensor) -> Tensor:
-        return like.new_empty(shape, dtype=DTYPES[dtype])
+        return like.new_empty(size=shape, dtype=DTYPES[dtype])  # PyTorch parses a positional shape more slowly
 
-    # These two are on the path of every call.
+    # These are on the path of every call.
     empty_like: Any = staticmethod(torch.empty_like)
     address: Any = staticmethod(Tensor.data_ptr)
+    stream: Any = staticmethod(private.current_stream)
 
     def layouts(self, arrays: Sequence[Any]) -> Hashable:
         return tuple(
@@ -83,9 +82,6 @@ class Tensors(EagerKind):
     def strides(self, x: Tensor) -> tuple[int, ...]:
         return x.stride()
 
-    def stream(self, device: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(device)  # `current_stream` spends microseconds building an object
-
 
 def is_unobserved(arrays: Sequence[Any]) -> bool:
     """Whether these are plain memory, with no compiler, tracer, mode or transform waiting to see an operator."""
@@ -93,9 +89,9 @@ def is_unobserved(arrays: Sequence[Any]) -> bool:
         not torch.compiler.is_compiling()
         and _ORDINARY.issuperset(map(type, arrays))
         and not arrays[0].is_meta
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._is_tracing()
-        and not torch._C._are_functorch_transforms_active()
+        and not private.count_modes()
+        and not private.is_jit_tracing()
+        and not private.is_transformed()
     )
 
 
@@ -110,12 +106,11 @@ def refuse_transformed_dtensor() -> NoReturn:
 def needs_gradient(operator: Operator, arrays: Sequence[Tensor | None]) -> str | None:
     """Return the name of an input that does, if any."""
     # PyTorch would take an operator with no forward derivative for a constant.
-    if forward_ad._current_level >= 0 and any(isinstance(x, Tensor) and _has_tangent(x) for x in arrays):
+    if private.is_in_forward_mode() and any(isinstance(x, Tensor) and _has_tangent(x) for x in arrays):
         refuse_forward_mode()
     if torch.is_grad_enabled():
         for place in operator.differentiable + operator.pools:
-            x = arrays[place]
-            if isinstance(x, Tensor) and x.requires_grad:
+            if getattr(arrays[place], "requires_grad", False):
                 return operator.inputs[place].label or operator.inputs[place].name
     return None
 
@@ -130,7 +125,7 @@ def _has_tangent(x: Tensor) -> bool:
 
 def _is_stored(x: Tensor) -> bool:
     """Whether its memory holds its values. PyTorch can negate a tensor, or make one of zeros, by a flag alone."""
-    return not x.is_neg() and not x._is_zerotensor()
+    return not x.is_neg() and not private.is_zero_tensor(x)
 
 
 TENSORS = Tensors()

@@ -5,20 +5,18 @@ pass sees the same inputs, so it joins them in the same way.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, peek_interpreter_stack
 
-from ... import _operators
 from ..._core import checks, cuts
 from ..._core.cuts import Arrays
-from ..._core.execute import check
-from ..._core.operator import Operator
-from . import operators
+from ..._core.execute import problem_of
+from ..._core.operator import Call, Operator
+from . import derivatives, operators, private
 from .tensors import TENSORS, has_dtensor, needs_gradient, refuse_forward_mode, refuse_transformed_dtensor
 
 _Results = tuple[Tensor | None, ...]
@@ -26,21 +24,22 @@ _Results = tuple[Tensor | None, ...]
 _ARRAY_FUNCTIONS = SimpleNamespace(broadcast_to=torch.broadcast_to, moveaxis=torch.movedim)
 
 
-def call(operator: Operator, arrays: Sequence[Any], options: tuple, inner_gradient: bool = False) -> dict[str, Tensor]:
-    """The flag "save" is chosen anew at each level. An `inner_gradient` is that of a transform inside a `vmap`."""
-    check(TENSORS, operator, arrays, options)
-    results = _apply(operator.name, arrays, (*options[:-1], inner_gradient) if operator.backward else options)
-    return {spec.name: x for spec, x in zip(operator.results, results) if x is not None}
+def apply(call: Call, inner_gradient: bool = False) -> dict[str, Tensor]:
+    """Each level decides anew whether to save. An `inner_gradient` is that of a transform inside a `vmap`."""
+    problem_of(TENSORS, call)
+    results = _apply(call.operator.name, *call.saving(inner_gradient).arguments())
+    return {spec.name: x for spec, x in zip(call.operator.results, results) if x is not None}
 
 
 @torch.compiler.allow_in_graph  # Dynamo would trace the function's passes, and lose its rule for `vmap`
-def _apply(name: str, arrays: Sequence[Any], options: tuple) -> _Results:
-    (operator, function), top = _FUNCTIONS[name], peek_interpreter_stack()
-    transform = top and top.key()
-    apply = function.forward if transform == TransformType.Functionalize else function.apply  # it takes only operators
-    if operator.backward and not options[-1] and transform != TransformType.Vmap and needs_gradient(operator, arrays):
-        return *apply(*arrays, *options[:-1], True)[:-1], None
-    return apply(*arrays, *options)
+def _apply(name: str, *arguments: Any) -> _Results:
+    operator, transform = operators.BY_NAME[name], private.innermost_transform()
+    call, function = Call.from_arguments(operator, arguments), _function(operator)
+    run = function.forward if transform == private.FUNCTIONALIZE else function.apply  # it takes only operators
+    if operator.backward and not call.save and transform != private.VMAP and needs_gradient(operator, call.arrays):
+        *outputs, _ = run(*call.saving().arguments())
+        return *outputs, None
+    return run(*arguments)
 
 
 def _in_order(operator: Operator, results: Arrays) -> _Results:
@@ -48,15 +47,14 @@ def _in_order(operator: Operator, results: Arrays) -> _Results:
 
 
 def _forward(operator: Operator, *arguments: Any) -> _Results:
-    count = len(operator.inputs)
     if has_dtensor(arguments):  # which the transforms' wrappers hid until now
         refuse_transformed_dtensor()
-    return _in_order(operator, operators.dispatch(operator, arguments[:count], arguments[count:]))
+    return _in_order(operator, operators.dispatch(Call.from_arguments(operator, arguments)))
 
 
 def _keep(operator: Operator, ctx: Any, inputs: Sequence[Any], output: _Results) -> None:
     if operator.backward:
-        operators.keep(operator, ctx, inputs, output)
+        derivatives.keep(ctx, Call.from_arguments(operator, inputs), output)
     elif not operator.forward:
         ctx.mark_non_differentiable(*output)
 
@@ -64,29 +62,30 @@ def _keep(operator: Operator, ctx: Any, inputs: Sequence[Any], output: _Results)
 def _backward(operator: Operator, ctx: Any, *incoming: Tensor | None) -> _Results:
     if not operator.backward:
         operators.refuse_second_derivative()
-    return operators.differentiate(operator, ctx, *incoming, through=call)
+    return derivatives.differentiate(apply, ctx, *incoming)
 
 
 def _vmap(operator: Operator, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[_Results, tuple]:
-    count, forward, options = info.batch_size, operator.forward or operator, arguments[len(operator.inputs) :]
+    call, count, forward = Call.from_arguments(operator, arguments), info.batch_size, operator.forward or operator
     given = [(spec.name, x, axis) for spec, x, axis in zip(operator.inputs, arguments, axes) if x is not None]
     arrays = {name: x if axis is None else x.movedim(axis, 0) for name, x, axis in given}
     mapped = {name for name, _, axis in given if axis is not None}
-    problem = checks.check(operator, [_element(arrays.get(x.name), x.name in mapped) for x in operator.inputs], options)
+    described = [_element(arrays.get(spec.name), spec.name in mapped) for spec in operator.inputs]
+    problem = checks.check(operator, described, call.options)
 
     # A gradient inside this `vmap` is each element's own, even that of an input which they share.
-    inner_gradient = bool(operator.forward or (operator.backward and options[-1]))
+    inner_gradient = operator.forward is not None or call.save
     own = {forward.inputs[place].name for place in forward.differentiable if inner_gradient} & arrays.keys()
     cut = cuts.joint(forward, problem, mapped | own)
 
     def run(arrays: Arrays) -> Arrays:
-        return call(operator, [arrays.get(spec.name) for spec in operator.inputs], options, inner_gradient)
+        return apply(call.on([arrays.get(spec.name) for spec in operator.inputs]), inner_gradient)
 
     def run_all(arrays: Arrays, mapped: set[str]) -> Arrays:
         if cut is None:
             return _loop(run, arrays, mapped, count)
         specs = {spec.name: spec for spec in (*operator.inputs, *operator.results)}
-        return cuts.join(_ARRAY_FUNCTIONS, run, arrays, mapped, count, cut, specs, problem)
+        return cuts.join(_ARRAY_FUNCTIONS, run, arrays, mapped, count, cut, operator, specs, problem)
 
     if not operator.forward:
         results = run_all(arrays, mapped)
@@ -118,13 +117,9 @@ def _element(x: Tensor | None, is_mapped: bool) -> checks.Description | None:
     return shape[is_mapped:], dtype, device
 
 
+@cache
 def _function(operator: Operator) -> Any:
     methods: dict[str, Any] = {"forward": _forward, "setup_context": _keep, "backward": _backward, "vmap": _vmap}
     members: dict[str, Any] = {name: staticmethod(partial(method, operator)) for name, method in methods.items()}
     members["jvp"] = staticmethod(refuse_forward_mode)
     return type(f"wkv7cupy_{operator.name}", (torch.autograd.Function,), members)
-
-
-_FUNCTIONS = {
-    each.name: (each, _function(each)) for folder in _operators.ALL for each in folder.OPERATORS if not each.pools
-}

@@ -1,7 +1,7 @@
 """The time mix: WKV7 with its gates, key norm, group norm and bonus."""
 
 from ..._core.operator import MASK, OFFSETS, SAVE_TO, SAVED, SLOTS, Array, Operator, differentiate
-from ..wkv7 import SPACING, flops
+from ..wkv7 import SEPARABLE, SPACING, flops
 from ..wkv7.problem import FINAL, POOL, STATE, TOKEN_AXES
 from . import cpu, plan
 from .plan import programs
@@ -15,8 +15,9 @@ FORWARD = Operator(
     "time_mix",
     inputs=(*INPUTS, STATE, MASK, OFFSETS),
     options={"eps": float, "kernel": str, "reverse": bool},
-    flags=("return_state", "save"),
+    flags=("return_state",),
     results=(_OUT, FINAL, SAVED),
+    separable=SEPARABLE,
     pose=pose,
     plan=plan.forward,
     on_cpu=cpu.forward,
@@ -30,6 +31,7 @@ ADVANCE = Operator(
     inputs=(*INPUTS, POOL, MASK, OFFSETS, SLOTS, SAVE_TO),
     options={"eps": float, "kernel": str},
     results=(_OUT,),
+    separable=SEPARABLE,
     pose=pose,
     plan=plan.advance,
     on_cpu=cpu.advance,

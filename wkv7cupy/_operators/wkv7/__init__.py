@@ -25,7 +25,7 @@ __all__ = ["ADVANCE", "BACKWARD", "FORWARD", "OPERATORS", "STATES", "SUMMARIZE",
 
 _Y = Array("y", TOKEN_AXES)
 _SUMMARY = Array("summary", ("batch", "heads", "twice_size", "size"), "state_dtype")
-SPACING = {"checkpoints": CHECKPOINT_TOKENS}
+SEPARABLE, SPACING = ("batch", "heads"), {"checkpoints": CHECKPOINT_TOKENS}
 
 
 def flops(problem: Problem, products: int = 4) -> int:
@@ -37,8 +37,9 @@ FORWARD = Operator(
     "forward",
     inputs=(R, W, K, V, A, B, STATE, MASK, OFFSETS),
     options={"decay": str, "kernel": str, "reverse": bool},
-    flags=("return_state", "save"),
+    flags=("return_state",),
     results=(_Y, FINAL, SAVED),
+    separable=SEPARABLE,
     pose=pose,
     plan=plan.forward,
     on_cpu=cpu.forward,
@@ -50,6 +51,7 @@ ADVANCE = Operator(
     inputs=(R, W, K, V, A, B, POOL, MASK, OFFSETS, SLOTS, SAVE_TO),
     options={"decay": str, "kernel": str},
     results=(_Y,),
+    separable=SEPARABLE,
     pose=pose,
     plan=plan.advance,
     on_cpu=cpu.advance,
@@ -60,6 +62,7 @@ STATES = Operator(
     inputs=(W, K, V, A, B, STATE, MASK),
     options={"decay": str, "every": int},
     results=(Array("history", ("batch", "entries", "heads", "size", "size"), "state_dtype"),),
+    separable=SEPARABLE,
     pose=lambda given, decay, every: pose(given, decay, every=every),
     plan=plan.states,
     on_cpu=cpu.states,

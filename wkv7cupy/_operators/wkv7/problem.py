@@ -91,6 +91,7 @@ class Sizes(NamedTuple):
     K: int
     V: int
     sequences: int
+    packed: bool
     reverse: bool
 
     def counts(self) -> dict[str, int]:
@@ -110,7 +111,7 @@ def measure(given: Mapping[str, Argument], decay: str, reverse: bool = False) ->
     if len(v.shape) != 4 or v.shape[:3] != k.shape[:3]:
         raise ValueError(f"v has shape {v.shape} and k {k.shape}, but they must be [B, T, H, V] and [B, T, H, K]")
     _check_head_size(v)
-    return Sizes(keys.batch, keys.length, keys.heads, keys.size, v.shape[3], keys.sequences, reverse)
+    return Sizes(keys.batch, keys.length, keys.heads, keys.size, v.shape[3], keys.sequences, keys.packed, reverse)
 
 
 def check_tokens(tokens: list[Argument], first: Argument, wide_w: bool) -> None:
