@@ -9,8 +9,7 @@ from .. import _arrays
 from .._core.values import flag, number
 from .._operators.time_mix import ADVANCE, FORWARD
 from .._operators.time_mix.problem import TimeMixGradients, TimeMixWeights, gather, in_order
-
-Array = Any
+from .arrays import Array, Indices
 
 
 def time_mix(
@@ -27,11 +26,11 @@ def time_mix(
     v_gate: Array | None = None,
     eps: float = 64e-5,
     mask: Array | None = None,
-    cu_seqlens: Any = None,
+    cu_seqlens: Indices | None = None,
     reverse: bool = False,
     return_state: bool = True,
     kernel: str = "auto",
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array | Any]:
     """Run all that a time-mix layer does between its projections, and return `out` and the final state.
 
     For each token and head, with σ the sigmoid and sums over the head's channels:
@@ -70,11 +69,11 @@ def time_mix_vjp(
     v_gate: Array | None = None,
     eps: float = 64e-5,
     mask: Array | None = None,
-    cu_seqlens: Any = None,
+    cu_seqlens: Indices | None = None,
     reverse: bool = False,
     return_state: bool = True,
     kernel: str = "auto",
-) -> tuple[Array, Array, Callable[..., TimeMixGradients]]:
+) -> tuple[Array, Array | Any, Callable[..., TimeMixGradients]]:
     """Run `time_mix` on arrays that have no autodiff, and return `out`, the final state and `backward`.
 
     `backward(dout, dstate=None)` returns the named tuple `(r, w, k, v, rate, g, weights, state, v_first, v_gate)` of
@@ -104,10 +103,10 @@ def time_mix_advance(
     v_first: Array | None = None,
     v_gate: Array | None = None,
     eps: float = 64e-5,
-    slots: Any = None,
-    save_to: Any = None,
+    slots: Indices | None = None,
+    save_to: Indices | None = None,
     mask: Array | None = None,
-    cu_seqlens: Any = None,
+    cu_seqlens: Indices | None = None,
     kernel: str = "auto",
 ) -> Array:
     """Run `time_mix` for inference on a pool of states, update the pool in place, and return `out`.

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from .. import _arrays
 from .._core.values import flag
 from .._operators.token_shift import ADVANCE, FORWARD
 from .._operators.token_shift.problem import MIXED, MOST_MIXES, TokenShiftGradients, check_count
-
-Array = Any
+from .arrays import Array, Indices
 
 
 def token_shift(
@@ -19,7 +17,7 @@ def token_shift(
     last: Array | None = None,
     *,
     mask: Array | None = None,
-    cu_seqlens: Any = None,
+    cu_seqlens: Indices | None = None,
     reverse: bool = False,
 ) -> tuple[tuple[Array, ...], Array]:
     """Blend each token with the one before it in M ways, and return the M blends and each sequence's last token.
@@ -45,7 +43,7 @@ def token_shift_vjp(
     last: Array | None = None,
     *,
     mask: Array | None = None,
-    cu_seqlens: Any = None,
+    cu_seqlens: Indices | None = None,
     reverse: bool = False,
 ) -> tuple[tuple[Array, ...], Array, Callable[..., TokenShiftGradients]]:
     """Run `token_shift` on arrays that have no autodiff, and return `mixed`, `last` and `backward`.
@@ -68,10 +66,10 @@ def token_shift_advance(
     mix: Array,
     last: Array,
     *,
-    slots: Any = None,
-    save_to: Any = None,
+    slots: Indices | None = None,
+    save_to: Indices | None = None,
     mask: Array | None = None,
-    cu_seqlens: Any = None,
+    cu_seqlens: Indices | None = None,
 ) -> tuple[Array, ...]:
     """Run `token_shift` for inference on a pool of last tokens, update the pool in place, and return `mixed`.
 
@@ -81,4 +79,4 @@ def token_shift_advance(
 
 
 def _mixed(results: dict[str, Array]) -> tuple[Array, ...]:
-    return tuple(results[spec.name] for spec in MIXED if spec.name in results)
+    return tuple([results[spec.name] for spec in MIXED if spec.name in results])

@@ -11,8 +11,7 @@ from .._core.values import flag
 from .._operators.wkv7 import ADVANCE, FORWARD, STATES
 from ..reference import Gradients
 from . import padding
-
-Array = Any
+from .arrays import Array, Indices
 
 
 def wkv7(
@@ -26,11 +25,11 @@ def wkv7(
     *,
     decay: str,
     mask: Array | None = None,
-    cu_seqlens: Any = None,
+    cu_seqlens: Indices | None = None,
     reverse: bool = False,
     return_state: bool = True,
     kernel: str = "auto",
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array | Any]:
     """Run WKV7 and return `y` and the final state, as arrays of the caller's kind on the caller's device.
 
     For each sequence and head, with state S[value, key] and per-channel decay d:
@@ -68,11 +67,11 @@ def vjp(
     *,
     decay: str,
     mask: Array | None = None,
-    cu_seqlens: Any = None,
+    cu_seqlens: Indices | None = None,
     reverse: bool = False,
     return_state: bool = True,
     kernel: str = "auto",
-) -> tuple[Array, Array, Callable[..., Gradients]]:
+) -> tuple[Array, Array | Any, Callable[..., Gradients]]:
     """Run `wkv7` on arrays that have no autodiff, and return `y`, the final state and `backward`.
 
     `backward(dy, dstate=None)` returns the named tuple `(r, w, k, v, a, b, state)` of gradients, and may be called
@@ -99,10 +98,10 @@ def advance(
     state: Array,
     *,
     decay: str,
-    slots: Any = None,
-    save_to: Any = None,
+    slots: Indices | None = None,
+    save_to: Indices | None = None,
     mask: Array | None = None,
-    cu_seqlens: Any = None,
+    cu_seqlens: Indices | None = None,
     kernel: str = "auto",
 ) -> Array:
     """Run `wkv7` for inference on a pool of states, update the pool in place, and return `y`.
