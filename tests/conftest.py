@@ -9,6 +9,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
+# `pytest -m quick` runs these files: the front ends, the plans and the stored formats, with few kernels to build.
+QUICK = {
+    "arrays": ("cpu", "declarations", "errors", "layer_errors", "layer_jax", "masks", "replay", "torch", "torch_func"),
+    "kernels": ("arguments", "plan", "reference"),
+    "nn": ("config", "failures", "light", "stored_weights"),
+    "project": ("layers", "stored"),
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--random-cases", type=int, default=120, help="how many calls the random test makes on a GPU")
@@ -18,6 +26,11 @@ def pytest_addoption(parser):
 def pytest_xdist_auto_num_workers(config):
     """The whole suite takes several processes. Tests that are named run in this one, where they can be debugged."""
     return 0 if config.args_source == pytest.Config.ArgsSource.ARGS else min(os.cpu_count(), 4)
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") in QUICK.get(item.path.parent.name, ()):
+        item.add_marker("quick")
 
 
 def pytest_runtest_setup(item):

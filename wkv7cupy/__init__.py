@@ -8,6 +8,8 @@ from ._interface.wkv7 import advance, states, vjp, wkv7
 from ._precompile import precompile
 from ._precompile import precompile_at_import as _precompile_at_import
 
+__version__ = "0.2.0"
+
 __all__ = [
     "TimeMixWeights",
     "advance",

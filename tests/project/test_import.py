@@ -89,3 +89,8 @@ def test_an_older_pytorch_is_refused_with_the_pool_as_it_was():
         "except RuntimeError as error: print(error, pool.item())"
     )
     assert last_line(code) == "wkv7cupy needs PyTorch 2.5 or newer, but this is 2.4.1 0.0"
+
+
+def test_the_changelog_begins_with_this_version():
+    headings = [line for line in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8").splitlines() if line[:3] == "## "]
+    assert headings[0] == f"## {wkv7cupy.__version__}"
