@@ -119,8 +119,9 @@ def test_a_section_checks_every_row(benchmark, monkeypatch, section):
 
 def test_whole_models_are_checked(benchmark, monkeypatch):
     models = importlib.import_module("benchmarking.models")
-    small = {"BLOCK_TOKENS": (2, 20), "BLOCK_WIDTHS": [64], "MODEL": (50, 64, 2), "PASSES": [(2, 1), (2, 5)]}
-    for name, value in (small | {"GENERATED": 2, "graph_ms": lambda call: 2.0}).items():
+    small = {"BLOCK_TOKENS": (2, 20), "BLOCK_WIDTHS": [64], "MODELS": {"tiny": ((64, 2), [(1, 2, 1), (0, 2, 5)])}}
+    small |= {"host_ms": lambda call: 1.0}
+    for name, value in (small | {"graph_ms": lambda call: 2.0}).items():
         monkeypatch.setattr(models, name, value)
     monkeypatch.setattr(models.layer, "DEVICE", "cpu")
     monkeypatch.setattr("torch.compile", lambda module, **_: module)

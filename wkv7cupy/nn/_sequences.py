@@ -12,6 +12,7 @@ from .._arrays.torch.tensors import TENSORS, is_unobserved
 from .._core import execute
 from .._core.values import check_mask_values
 from .._operators.token_shift import ADVANCE, FORWARD
+from ._kernels.light import schema_of
 
 
 class Sequences(NamedTuple):
@@ -62,8 +63,7 @@ def _placed(x: Tensor, pool_size: int, mask: Any, *indices: Any) -> list[Any]:
     return [each if each is None else each.contiguous() for each in placed]
 
 
-@torch.library.custom_op("wkv7cupy::place_sequences", mutates_args=())
-def _placed_at_run_time(
+def _copies(
     x: Tensor,
     pool_size: int,
     mask: Tensor | None,
@@ -73,6 +73,11 @@ def _placed_at_run_time(
 ) -> list[Tensor]:
     placed = _placed(x, pool_size, mask, cu_seqlens, slots, save_to)
     return [each.to(dtype, copy=True) for each, dtype in zip(placed, _DTYPES) if each is not None]
+
+
+_placed_at_run_time = torch.library.custom_op(
+    "wkv7cupy::place_sequences", _copies, mutates_args=(), schema=schema_of(_copies)
+)
 
 
 @_placed_at_run_time.register_fake

@@ -44,7 +44,8 @@ class Matrix(NamedTuple):
 
 def bind(program: Program, blocks: int, /, **fields: Any) -> Bound:
     """Each field of the kernel's struct is an `Array`, a `Matrix`, None or a number."""
-    numbers, places = {}, []
+    numbers: dict[str, float] = {}
+    places = []
     for field, x in fields.items():
         if isinstance(x, Matrix):
             places.append(Place(f"{field}_weight", x.name))

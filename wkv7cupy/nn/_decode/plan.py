@@ -58,8 +58,9 @@ def chain(problem: Problem, device: Device) -> Chain:
     needed = [planner.units(layer) for layer in layers]
     units = all(needed) * max(needed)  # one build for all layers
     for i, layer in enumerate(layers):
-        planner.time_mix(i, layer, *problem.epsilons[3 * i : 3 * i + 2], units)
-        planner.channel_mix(i, layer, problem.epsilons[3 * i + 2])
+        ln1_eps, ln_x_eps, ln2_eps = problem.epsilons[3 * i : 3 * i + 3]
+        planner.time_mix(i, layer, ln1_eps, ln_x_eps, units)
+        planner.channel_mix(i, layer, ln2_eps)
     planner.end(ln_out, problem.epsilons[-1], head)
     return Chain(planner.links, planner.buffers, take.copied)
 
@@ -156,7 +157,8 @@ class _Planner:
         steps = [step for each in self.problem.pools[1:] for step in (each.skew, *each.strides[:2])]
         in_runs = not any(step % 8 for step in (self.width, *steps)) and not any(steps[::3])
         kernel = builds.norm(self.problem.dtype, self.width, in_runs, overlaps=bool(self.links))
-        fields = {f"mix{m}": x for m, x in enumerate(blends)} | {f"mixed{m}": x for m, x in enumerate(mixed)}
+        fields: dict[str, Any] = {f"mix{m}": x for m, x in enumerate(blends)}
+        fields |= {f"mixed{m}": x for m, x in enumerate(mixed)}
         fields |= (
             {"weight": ln[0], "bias": ln[1], "eps": eps, "width": self.width} | self.terms | self.batch | dict(pool)
         )

@@ -19,7 +19,7 @@ from .arrays import Array, Layout, Matrix
 
 MOST_WIDTH, LARGEST_HEAD, OLDEST_GPU = 8192, 64, 80
 
-_FORWARDS = {kind: kind.forward for kind in (Block, TimeMix, ChannelMix, nn.Linear, nn.LayerNorm, nn.Identity)}
+_FORWARDS: dict[Any, Any] = {kind: kind.forward for kind in (Block, TimeMix, ChannelMix, nn.Linear, nn.LayerNorm, nn.Identity)}
 
 
 class Weights(NamedTuple):
@@ -145,6 +145,6 @@ def _is_plain_linear(module: Any) -> bool:
     return _is_plain(module, nn.Linear) and module.bias is None
 
 
-def _is_plain(module: Any, kind: type) -> bool:
-    is_patched = "forward" in module.__dict__ or kind.forward is not _FORWARDS[kind]  # type: ignore[attr-defined]
+def _is_plain(module: Any, kind: Any) -> bool:
+    is_patched = "forward" in module.__dict__ or kind.forward is not _FORWARDS[kind]
     return type(module) is kind and not is_patched and not private.has_hooks(module)

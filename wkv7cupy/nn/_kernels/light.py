@@ -10,7 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ from ..._cuda.program import ELEMENT_TYPES, Program
 ELEMENTS = {DTYPES[name]: number for number, name in enumerate(ELEMENT_TYPES)}  # a kernel's ELEMENT, by dtype
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_SPELLINGS = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", type(None): "()"}
+_SPELLINGS |= {torch.dtype: "ScalarType"}
 _ANY_GPU = Device(capability=80, multiprocessors=108)
 
 
@@ -109,9 +111,12 @@ class Kernel:
         self.function, self.gives, self.takes = function, tuple(gives), tuple(inspect.signature(function).parameters)
         self.pools = [self.takes.index(name) for name in updates]
         name = "_".join(part.strip("_") for part in (function.__module__.rpartition(".")[2], function.__name__))
-        self.registered = torch.library.custom_op(f"wkv7cupy::nn_{name}", function, mutates_args=updates)
-        self.registered.register_fake(self._fake)
+        schema = schema_of(function, updates)
+        self.registered = torch.library.custom_op(f"wkv7cupy::nn_{name}", function, mutates_args=updates, schema=schema)
+        self.registered.register_fake(function)
         self.operator = getattr(torch.ops.wkv7cupy, f"nn_{name}").default
+        if updates:
+            inductor.protect(f"nn_{name}")
 
     def __call__(self, *arguments: Any) -> Any:
         """A call that nothing observes skips the dispatcher, which would cost the host more than all the rest."""
@@ -133,11 +138,6 @@ class Kernel:
         backward.registered.register_autograd(refuse_second_derivative)
         self.registered.register_autograd(partial(self._pull, backward), setup_context=partial(self._keep, backward))
 
-    def _fake(self, *arguments: Any) -> Any:
-        if self.pools:
-            inductor.repair()
-        return self.function(*arguments)
-
     def _keep(self, backward: Kernel, ctx: Any, inputs: tuple, output: Any) -> None:
         named = dict(zip((*self.takes, *self.gives), (*inputs, *self._each(output))))
         kept = {name: named[name] for name in backward.takes if name in named}
@@ -156,6 +156,20 @@ class Kernel:
 
     def _each(self, output: Any) -> Sequence[Any]:
         return output if len(self.gives) > 1 else [output]
+
+
+def schema_of(function: Callable[..., Any], updates: Sequence[str] = ()) -> str:
+    """From its annotations. PyTorch 2.5 cannot infer one from `list[...]`."""
+
+    def spelt(kind: Any, mark: str = "") -> str:
+        origin, parts = get_origin(kind), get_args(kind)
+        if origin is tuple:
+            return f"({', '.join(map(spelt, parts))})"
+        return spelt(parts[0], mark) + ("[]" if origin is list else "?") if origin else _SPELLINGS[kind] + mark
+
+    *takes, (_, gives) = get_type_hints(function).items()
+    marks = {name: f"(a{place}!)" for place, name in enumerate(updates)}
+    return f"({', '.join(spelt(kind, marks.get(name, '')) + f' {name}' for name, kind in takes)}) -> {spelt(gives)}"
 
 
 def _tensors(arguments: Iterable[Any]) -> list[Tensor]:
