@@ -42,6 +42,7 @@ SECTIONS = {
     "pool_accuracy": "serving:pool_accuracy",
     "block": "models:block",
     "model": "models:model",
+    "generate": "generating:generate",
     "import": "calls:import_time",
     "host": "frameworks:host",
     "torch": "frameworks:from_torch",

@@ -5,9 +5,11 @@ from unittest import mock
 
 import torch
 
-from wkv7cupy.nn import RWKV7, Ranks
+from wkv7cupy.nn import RWKV7, Ranks, Tokenizer
 
 VOCABULARY = 50
+_PIECES = [first + second for first in "abcd" for second in ("", *"abcd")]  # so a text has many tokenisations
+LETTERS = Tokenizer(None, lambda ids: "".join(_PIECES[token % len(_PIECES)] for token in ids), VOCABULARY, None)
 
 
 def random_model(device="cpu", dtype=torch.float32, width=24, layers=3, head_size=8):

@@ -44,3 +44,16 @@ struct RowTotals {
     }
   }
 };
+
+// The sum of `x` over this thread and those before it. The whole block must ask, with shared memory as for `RowTotals`.
+DEVICE float running_sum(float x, float (&of_warp)[THREADS / 32]) {
+  UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    float earlier = shuffle(x, (lane_index() - distance) & 31);
+    if (lane_index() >= distance) x += earlier;
+  }
+  if (lane_index() == 31) of_warp[thread_index() / 32] = x;
+  sync_block();
+  for (int warp = 0; warp < thread_index() / 32; warp++) x += of_warp[warp];
+  return x;
+}

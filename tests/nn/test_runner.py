@@ -9,6 +9,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -47,6 +48,28 @@ CHANGES = {
 def wide_model(dtype=torch.bfloat16):
     """cuBLAS splits its long sums, in a workspace."""
     return random_model("cuda", dtype, width=2048, layers=2, head_size=64)
+
+
+class StandIn:
+    """For a graph on the CPU. Like a graph, it does nothing until it is replayed, and overwrites its last output."""
+
+    def __init__(self, function, _, beside):
+        self.function, self.site, self.output = function, beside.site if beside else object(), torch.empty(0)
+
+    def replay(self):
+        return self.output.resize_as_(result := self.function()).copy_(result)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def with_graphs(request, monkeypatch):
+    """A device on which the runner takes the GPU's paths."""
+    if request.param == "cpu":
+        monkeypatch.setattr(_runner, "_QUEUED_ON", "cpu")
+        monkeypatch.setattr(_runner, "try_to_capture", StandIn)
+        monkeypatch.setattr(torch.cuda, "Event", mock.Mock)
+        monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+        monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    return request.param
 
 
 @pytest.fixture
@@ -105,10 +128,26 @@ def test_a_stream_may_be_read_under_other_modes(device):
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled(device)
 
 
-@pytest.mark.gpu
+def test_a_batch_shrinks_through_a_few_graphs_that_share_a_site(with_graphs, captures, monkeypatch):
+    model, counts = random_model(with_graphs), [14, 11, 8, 8, *[5] * 2, *[2] * 7]
+
+    def replies():
+        found = model.generate(PROMPTS[:13], counts, seed=0, top_p=0.9, frequency_penalty=1, return_state=True)
+        return found, [x for reply in found for x in reply.state]
+
+    (first, states), (second, _) = replies(), replies()
+    (buffers,) = _runner._kept.pop(model)
+    assert list(buffers.graphs) == [13, 8, 4, 2, 1] and captures == [True] * 5
+    assert len({graph.site for graph in buffers.graphs.values()}) == 1
+    monkeypatch.setattr(_runner, "try_to_capture", lambda *_: None)
+    want, want_states = replies()
+    assert first == second == want
+    assert_equal(states, want_states)
+
+
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_graph_is_kept_until_the_model_changes(change, captures, monkeypatch):
-    model, fresh = random_model("cuda"), random_model("cuda")
+def test_a_graph_is_kept_until_the_model_changes(with_graphs, change, captures, monkeypatch):
+    model, fresh = random_model(with_graphs), random_model(with_graphs)
     before = model.generate(PROMPTS, 6, temperature=0)
     assert model.generate(PROMPTS, 6, temperature=0) == before and captures == [True]
 

@@ -1,4 +1,4 @@
-"""`python -m wkv7cupy`."""
+"""`python -m wkv7cupy` with no command."""
 
 import re
 from unittest import mock
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from calls import output_of, start_python
 
-from wkv7cupy import __main__ as command
+from wkv7cupy._commands import check as command
 from wkv7cupy._core import execute
 
 

@@ -22,19 +22,18 @@ from .._cuda import capture, launch, threads
 
 
 class _Site:
-    """Where one graph at a time is captured. PyTorch keeps a stream's workspaces for ever, so sites are used again."""
+    """Where graphs that take turns are captured. PyTorch keeps a stream's workspaces for ever, so it is used again."""
 
     def __init__(self, device: int) -> None:
         self.device, self.stream = device, torch.cuda.ExternalStream(capture.new_stream(), device)
         self.workspaces = torch.cuda.graph_pool_handle()  # never released, so that they outlive any clearing of caches
         self.replayed = torch.cuda.Event()
-        self.executable: Any = None
+        self.executables: list[Any] = []
 
-    def clear(self) -> None:
+    def prepare(self, is_vacated: bool) -> None:
         self.replayed.synchronize()
-        if executable := self.executable:
-            self.executable = None
-            capture.destroy(executable)
+        while is_vacated and self.executables:
+            capture.destroy(self.executables.pop())
         with private.allocating_from(self.workspaces, self.device):
             ones = torch.ones(16, 16, dtype=torch.float16, device=self.device)
             torch.addmm(ones[0], ones, ones @ ones)  # takes those of cuBLAS and cuBLASLt
@@ -45,19 +44,25 @@ _free_sites: dict[int, list[_Site]] = defaultdict(list)
 
 
 class Graph:
-    """`output` is what the function returned, which each replay overwrites."""
+    """`output` is what the function returned, which each replay overwrites.
 
-    def __init__(self, function: Callable[[], Tensor], device: int) -> None:
+    It shares the site of the graph `beside`, and keeps that alive. The two must never run at once.
+    """
+
+    def __init__(self, function: Callable[[], Tensor], device: int, beside: Graph | None = None) -> None:
+        self.beside = beside
         try:
-            self.site = site = _free_sites[device].pop()
+            site: _Site = beside.site if beside else _free_sites[device].pop()
         except IndexError:
-            self.site = site = _Site(device)
+            site = _Site(device)
+        self.site = site
         memory = torch.cuda.graph_pool_handle()
         with torch.cuda.stream(site.stream):
-            site.clear()
+            site.prepare(is_vacated=not beside)
             with private.allocating_from(memory, device):
-                weakref.finalize(self, _vacate, site, memory).atexit = False
-                site.executable = capture.capture(site.stream.cuda_stream, lambda: setattr(self, "output", function()))
+                weakref.finalize(self, _vacate, site, memory, not beside).atexit = False
+                self.executable = capture.capture(site.stream.cuda_stream, lambda: setattr(self, "output", function()))
+                site.executables.append(self.executable)
         self.output: Tensor
 
     def replay(self) -> Tensor:
@@ -65,13 +70,13 @@ class Graph:
         device = self.site.device
         try:
             with launch.current(device):
-                capture.replay(self.site.executable, TENSORS.stream(device))
+                capture.replay(self.executable, TENSORS.stream(device))
         finally:
             self.site.replayed.record(torch.cuda.current_stream(device))
         return self.output
 
 
-def try_to_capture(function: Callable[[], Tensor], device: int) -> Graph | None:
+def try_to_capture(function: Callable[[], Tensor], device: int, beside: Graph | None = None) -> Graph | None:
     """Return None if the function cannot be captured, or another thread spoils the capture.
 
     It runs on a thread of its own, which Ctrl-C cannot leave halfway, and whose stream and modes are nobody else's.
@@ -84,7 +89,7 @@ def try_to_capture(function: Callable[[], Tensor], device: int) -> Graph | None:
         graph = None
         try:
             with launch.current(device):
-                graph = Graph(function, device)
+                graph = Graph(function, device, beside)
         except Exception:
             pass  # If the function itself is at fault, it will say so again when it is called.
         finally:
@@ -99,7 +104,8 @@ def try_to_capture(function: Callable[[], Tensor], device: int) -> Graph | None:
         raise
 
 
-def _vacate(site: _Site, memory: Any) -> None:
+def _vacate(site: _Site, memory: Any, owns_site: bool) -> None:
     """The collector may call this during someone's capture, so it asks nothing of the driver."""
     private.release_pool(memory, site.device)
-    _free_sites[site.device].append(site)
+    if owns_site:
+        _free_sites[site.device].append(site)

@@ -1,0 +1,1 @@
+"""What `wkv7cupy` runs from a shell. `__main__.py` has the arguments."""
