@@ -23,6 +23,9 @@ struct Sample {
 };
 
 constexpr float LOG2_E = 1.44269504f, NEVER = -1, NOT_FINITE = -1, SLACK = 1e-6f;
+// Only a token whose uniform number is below this many times its chance is scored. The winner is among them but for
+// a chance of exp(-CONTENDERS).
+constexpr float CONTENDERS = 64;
 constexpr int STRIDE = THREADS * SPAN;
 
 DEVICE float minus_infinity() { return as_float(0xff800000); }
@@ -43,7 +46,9 @@ struct Ranked {
   float value;
   int id;
 
-  DEVICE bool is_before(Ranked other) const { return value > other.value || (value == other.value && id < other.id); }
+  DEVICE bool is_before(Ranked other) const {
+    return (value > other.value) | ((value == other.value) & (id < other.id));
+  }
 
   // An integer in the same order. Adding zero turns -0 into 0.
   DEVICE u64 rank(int id_bits) const {
@@ -100,11 +105,12 @@ struct Row {
     }
   }
 
-  // The token with the highest score, and of several the first.
-  template <class Score>
-  DEVICE Ranked highest(Score score_of) const {
+  // The contender with the highest score, and of several the first.
+  template <class Score, class Contends>
+  DEVICE Ranked highest(Score score_of, Contends contends) const {
     Ranked own = {minus_infinity(), 0};
     each([&](Ranked token, float) {
+      if (!contends(token)) return;
       if (float score = score_of(token); score > own.value) own = {score, token.id};
     });
     float best[] = {own.value};
@@ -201,23 +207,34 @@ KERNEL(THREADS, 1) model_sample(const Sample call) {
   bool is_greedy = temperature == 0;
   Ranked cut = !is_greedy && 0 < top_k && top_k < row.size ? row.select(top_k) : Ranked{minus_infinity(), 0};
   float scale = is_greedy ? 1 : LOG2_E / temperature;
-  auto log_weight = [&](Ranked token) {
-    return token.is_before(cut) ? (token.value - best) * scale : minus_infinity();
+  auto log_weight = [&](Ranked token) { return (token.value - best) * scale; };
+  auto kept_weight = [&](Ranked token) {
+    float weight = fast_exp2(log_weight(token));
+    return token.is_before(cut) ? weight : 0;
   };
   float totals[2] = {};
   row.each([&](Ranked token, float logit) {
-    totals[0] += fast_exp2(log_weight(token)), totals[1] += fast_exp2((logit - best_logit) * LOG2_E);
+    totals[0] += kept_weight(token), totals[1] += fast_exp2((logit - best_logit) * LOG2_E);
   });
   across_row(totals, Add{});
 
-  if (is_greedy) cut = row.highest([](Ranked token) { return token.value; });
-  while (!is_greedy) {
-    cut = row.highest([&](Ranked token) { return log_weight(token) + gumbel(hashed(token.id, key, other_key)); });
+  auto is_best = [&](Ranked token) { return token.value == best; };
+  if (is_greedy) cut = row.highest(log_weight, is_best);
+  for (float kept[] = {totals[0]}; !is_greedy;) {
+    float bits_for_a_weight = CONTENDERS * 0x1p32f / kept[0];
+    auto bits = [&](Ranked token) { return hashed(token.id, key, other_key); };
+    auto contends = [&](Ranked token) {
+      return (float(bits(token)) < fast_exp2(log_weight(token)) * bits_for_a_weight) | is_best(token);
+    };
+    auto score = [&](Ranked token) {
+      return token.is_before(cut) ? log_weight(token) + gumbel(bits(token)) : minus_infinity();
+    };
+    cut = row.highest(score, contends);
     if (top_p == 1) break;
-    float before[1] = {};
-    row.each([&](Ranked token, float) { before[0] += fast_exp2(log_weight(token)); });
-    across_row(before, Add{});
-    if (!(before[0] > 0 && before[0] >= top_p * (1 - SLACK) * totals[0])) break;
+    kept[0] = 0;
+    row.each([&](Ranked token, float) { kept[0] += kept_weight(token); });
+    across_row(kept, Add{});
+    if (!(kept[0] > 0 && kept[0] >= top_p * (1 - SLACK) * totals[0])) break;
   }
 
   sync_block();  // every thread has read the winner's count

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 from host.tensors import kernels_on, on_the_host_and_the_gpu
+from models import random_model
 from sampling import compare_with_plain, deviations, draw_often, exact_chances, new_tables, random_settings
-from torch_cases import on_each_device, random
+from torch_cases import assert_close, on_each_device, random
 
 from wkv7cupy.nn._kernels import sample
 
@@ -115,3 +116,14 @@ def test_logits_that_are_not_finite_give_no_token(place, temperature):
         tables = new_tables(4, 300, device, temperature=temperature, top_k=5, top_p=0.9)
         drawn = sample.sample(logits, torch.arange(4, device=device), tables)
     assert drawn.tolist() == [[299, -1, -1, -1], [0] * 4] and tables.cursors[1].tolist() == [0, -1, -1, -1]
+
+
+def test_generate_gives_the_same_replies_on_the_kernels():
+    model, prompts = random_model(width=64, layers=1, head_size=64), [[1, 2, 3], [4], [1, 2, 3]]
+    options = {"seed": 0, "top_k": 20, "top_p": 0.9, "frequency_penalty": 1, "stop": range(8), "return_state": True}
+    want = model.generate(prompts, 6, max_batch=2, **options)
+    with kernels_on("host") as (_, launched):
+        got = model.generate(prompts, 6, max_batch=2, **options)
+    assert got == want and {reply.stopped for reply in got} == {False, True}
+    assert_close([x for reply in got for x in reply.state], [x for reply in want for x in reply.state], 1e-4)
+    assert "model_sample" in {program.name for program in launched}
