@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-# A chat's are those of the `rwkv` package.
+# Each option's type, its defaults in `generate` and in `chat`, and its meaning. A chat samples as the `rwkv` package.
 _SAMPLING = {
     "--tokens": (int, 200, 1000, "the most in a reply"),
     "--temperature": (float, 1.0, 1.0, "0 takes the likeliest token"),
@@ -29,8 +29,8 @@ def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentPar
     parser.add_argument("model", help="a .pth or safetensors file, or a Hugging Face folder")
     parser.add_argument(
         "--tokenizer",
-        help='"world", "bytes", a tokenizer.json, or a folder or Hub id that has one. By default "bytes" for a model '
-        'of 256 tokens, "world" for one of 65,536, and otherwise the tokenizer.json beside the model',
+        help='"world", "bytes", a tokenizer.json, or a folder or Hub id that has one. By default the model folder\'s '
+        'own, or else "bytes" for 256 tokens, "world" for 65,536, or the tokenizer.json beside the model',
     )
     for flag, (kind, in_generate, in_chat, meaning) in _SAMPLING.items():
         default = in_chat if name == "chat" else in_generate
@@ -62,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (OSError, ValueError, ModuleNotFoundError, FloatingPointError) as fault:
-        advice = ': run pip install "wkv7cupy[text]"' * (getattr(fault, "name", None) == "torch")
+        advice = ": run pip install torch" * (getattr(fault, "name", None) == "torch")
         parser.exit(2, f"wkv7cupy {options.command}: error: {' '.join(str(fault).split())}{advice}\n")
     return 0
 

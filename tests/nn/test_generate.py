@@ -98,6 +98,16 @@ def test_equal_prompts_are_read_once_and_finished_replies_give_up_their_places(m
     assert sum(steps) == sum(counts) and len(steps) == (21 if max_batch == 1 else 12)
 
 
+@pytest.mark.gpu
+def test_many_prompts_take_the_memory_of_one_batch():
+    model, peaks = random_model("cuda", torch.bfloat16, width=256, head_size=64), []
+    for count in 1024, 1024, 8192:
+        torch.cuda.reset_peak_memory_stats()
+        model.generate(random_tokens(count, 8).tolist(), 4)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[2] < 1.01 * max(peaks[:2])
+
+
 def test_a_stream_keeps_the_state_that_it_was_given():
     model = random_model()
     state = model([PROMPTS[0]])[1]

@@ -83,7 +83,8 @@ def test_what_only_begins_like_a_stop_string_is_kept(tokenizer):
 
 def test_a_string_is_encoded_and_the_tokenizers_end_stops(folder):
     model, tokenizer = RWKV7(264, 8, 1, 8), Tokenizer.load(str(folder / "tokenizer.json"))
-    assert model.generate(["Hello"], 4, seed=0, tokenizer=tokenizer) == model.generate([[257, 76, 76, 79]], 4, seed=0)
+    want = model.generate([[257, 76, 76, 79]], 4, seed=0, stop=[0])
+    assert model.generate(["Hello"], 4, seed=0, tokenizer=tokenizer) == want
     model.ln_out.weight.data.zero_(), model.ln_out.bias.data.fill_(1), model.head.weight.data[0].fill_(100)
     (reply,) = model.generate(["Hello"], 4, tokenizer=tokenizer)
     assert (reply, reply.text, reply.stopped) == ([], "", True)

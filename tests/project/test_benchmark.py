@@ -129,6 +129,18 @@ def test_whole_models_are_checked(benchmark, monkeypatch):
     assert status == 0 and [len(rows) for rows in results["sections"].values()] == [2, 2]
 
 
+def test_generate_is_timed(benchmark, monkeypatch):
+    generating = importlib.import_module("benchmarking.generating")
+    lengths = generating.unequal_lengths(1024, 100)
+    assert (min(lengths), max(lengths), round(sum(lengths) / 1024)) == (1, 763, 100)
+    work = {"unequal": generating.Work([2, 1]), "equal": generating.Work([1, 1], 3, has_equal_prompts=True)}
+    monkeypatch.setattr(generating, "WORK", work)
+    monkeypatch.setattr(generating, "MODEL", (64, 1))
+    monkeypatch.setattr(generating.models.layer, "DEVICE", "cpu")
+    status, results = benchmark("generate")
+    assert status == 0 and [row["generate"] for row in results["sections"]["generate"]] == list(work)
+
+
 def test_a_wrong_result_is_not_timed(benchmark, monkeypatch):
     right = wkv7cupy.wkv7
     monkeypatch.setattr(wkv7cupy, "wkv7", lambda *tokens, **options: right(*tokens, reverse=True, **options))

@@ -20,8 +20,8 @@ from ..nn._generate import Stream
 
 USER, ASSISTANT = "\n\nUser:", "\n\nAssistant:"
 
-_SAMPLING = "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "penalty_decay"
-_TOKENIZERS: dict[int, str | Path] = {256: "bytes", 65536: "world"}
+_SAMPLING = "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "penalty_decay", "seed"
+_TOKENIZERS = {256: "bytes", 65536: "world"}
 _TICK_SECONDS = 1.0
 
 
@@ -63,19 +63,23 @@ def _load(options: Namespace) -> tuple[Callable[..., Stream], Tokenizer]:
     device, dtype = ("cuda", options.dtype) if torch.cuda.is_available() else ("cpu", options.dtype or "float32")
     with _showing_the_wait(f"Loading {options.model}"):
         named = Tokenizer.load(options.tokenizer) if options.tokenizer else None
-        model = RWKV7.load(options.model, device, dtype and getattr(torch, dtype)).lay_out_for_decoding()
+        model = RWKV7.load(options.model, device, getattr(torch, dtype) if dtype else None).lay_out_for_decoding()
         tokenizer = named or _usual_tokenizer(Path(options.model).expanduser(), model.vocab_size)
     sampling = {name: getattr(options, name) for name in _SAMPLING}
-    stream = partial(model.stream, max_new_tokens=options.tokens, tokenizer=tokenizer, seed=options.seed, **sampling)
+    stream: Callable[..., Stream] = partial(
+        model.stream, max_new_tokens=options.tokens, tokenizer=tokenizer, **sampling
+    )
     stream([])  # refuses a wrong option before anything is typed
     return stream, tokenizer
 
 
 def _usual_tokenizer(model: Path, vocab_size: int) -> Tokenizer:
     beside = (model if model.is_dir() else model.parent) / "tokenizer.json"
-    if vocab_size not in _TOKENIZERS and not beside.is_file():
+    if beside.is_file() and (model.is_dir() or vocab_size not in _TOKENIZERS):
+        return Tokenizer.load(beside)
+    if vocab_size not in _TOKENIZERS:
         raise ValueError(f"the model has {vocab_size} tokens, so is neither for bytes nor for World: give --tokenizer")
-    return Tokenizer.load(_TOKENIZERS.get(vocab_size, beside))
+    return Tokenizer.load(_TOKENIZERS[vocab_size])
 
 
 def _messages() -> Iterator[str]:

@@ -91,9 +91,9 @@ def _schedule(
 
     replies = [Reply.empty(has_text=bool(tokenizer), has_logprobs=logprobs) for _ in texts]
     steps = [length + return_state for length in lengths]  # the last token is read only for the state
-    slots = min(np.count_nonzero(steps), max_batch or default_batch(model, blank))
+    slots = min(sum(map(bool, steps)), int(max_batch or default_batch(model, blank)))
     return Scheduler(
-        runner=Runner(model, int(slots), pool_dtype, list(stops.ids)),
+        runner=Runner(model, slots, pool_dtype, list(stops.ids)),
         sampler=sampler,
         groups=grouped(texts, start_of, steps),
         starts=starts,

@@ -52,10 +52,10 @@ class Graph:
     def __init__(self, function: Callable[[], Tensor], device: int, beside: Graph | None = None) -> None:
         self.beside = beside
         try:
-            site: _Site = beside.site if beside else _free_sites[device].pop()
+            site = beside.site if beside else _free_sites[device].pop()
         except IndexError:
             site = _Site(device)
-        self.site = site
+        self.site: _Site = site
         memory = torch.cuda.graph_pool_handle()
         with torch.cuda.stream(site.stream):
             site.prepare(is_vacated=not beside)

@@ -86,7 +86,7 @@ class Scheduler:
 
     def _collect(self, step: _Step) -> Generator[tuple[int, int], None, list[_Job]]:
         """Return the jobs that end."""
-        ended = []
+        ended: list[_Job] = []
         for job, token, logprob in zip(step.jobs, *step.fetch()):
             writer = job.writer
             if writer.has_ended:

@@ -63,15 +63,6 @@ def check_pool(pool: State, like: State) -> None:
         raise ValueError("pool.att_last and pool.ffn_last are one memory, but a pool is updated in place")
 
 
-def joined(states: Any, like: State) -> Any:
-    """A `State`, from one or from a list of them."""
-    if not isinstance(states, (tuple, list)) or not states or torch.is_tensor(states[0]):
-        return states
-    for number, each in enumerate(states):
-        check_state(f"state[{number}]", each, like)
-    return State(*[torch.cat(parts, 1) for parts in zip(*states)])
-
-
 def check_uncast(model: Any) -> None:
     """FSDP casts the arguments of a method that is registered with it, so `advance` would update a copy of its pool."""
     if hasattr(model, "_get_fsdp_state") and "advance" in vars(model):
