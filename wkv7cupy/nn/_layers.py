@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import TimeMixWeights, time_mix, time_mix_advance, token_shift, token_shift_advance
+from .. import TimeMixWeights, time_mix, time_mix_advance
+from .._arrays.torch.private import is_plain
 from . import _initial
 from ._kernels.squared_relu import squared_relu
+from ._shift import Residual, shift, working_dtype
 from ._state import InPlace, State
 
 
@@ -74,8 +76,8 @@ class TimeMix(nn.Module):
         **sequences: Any,
     ) -> tuple[Tensor, Tensor, Any, Any]:
         """From `[B, T, C]` tokens and layer 0's values, to the output, those values, `wkv` and `last`."""
-        mix = torch.cat([self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g]).flatten(1)
-        (xr, xw, xk, xv, xa, xg), last = _shift(x, mix, last, sequences)
+        mixes: list[Tensor] = [self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g]
+        (xr, xw, xk, xv, xa, xg), last = shift(x, mixes, last, sequences)
         tokens = {
             "r": self.receptance(xr),
             "w": (xw @ self.w1).tanh() @ self.w2,
@@ -119,7 +121,7 @@ class ChannelMix(nn.Module):
 
     def forward(self, x: Tensor, last: Any = None, **sequences: Any) -> tuple[Tensor, Any]:
         """From `[B, T, C]` tokens to the output and `last`."""
-        (xk,), last = _shift(x, self.x_k.flatten(1), last, sequences)
+        (xk,), last = shift(x, [self.x_k], last, sequences)
         return self.value(squared_relu(self.key(xk))), last
 
 
@@ -156,14 +158,23 @@ class Block(nn.Module):
         **sequences: Any,
     ) -> tuple[Tensor, Tensor, State | None]:
         """From `[B, T, C]` tokens, layer 0's values and this layer's `State`, to the same three."""
+        residual = Residual(x, return_state)
+        values, final = self._add_to(residual, v_first, state, sequences)
+        return residual.total(), values, final
+
+    def _add_to(
+        self, residual: Residual, v_first: Tensor | None, state: Any, sequences: dict[str, Any]
+    ) -> tuple[Tensor, State | None]:
+        """`forward` without its last sum, which the next block can then do with its first norm."""
         wkv, att_last, ffn_last = state or (None, None, None)
-        x = self.ln0(x)
-        out, values, wkv, att_last = self.att(
-            self.ln1(x), v_first, wkv, att_last, return_state=return_state, **sequences
-        )
-        x = x + out
-        out, ffn_last = self.ffn(self.ln2(x), ffn_last, **sequences)
-        return x + out, values, State(wkv, att_last, ffn_last) if return_state else None
+        if not is_plain(self.ln0, nn.Identity):
+            residual.x = self.ln0(residual.total())
+        x, return_state = residual.normed(self.ln1, self.att, TimeMix), residual.return_state
+        out, values, wkv, att_last = self.att(x, v_first, wkv, att_last, return_state=return_state, **sequences)
+        residual.add(out)
+        out, ffn_last = self.ffn(residual.normed(self.ln2, self.ffn, ChannelMix), ffn_last, **sequences)
+        residual.add(out)
+        return values, State(wkv, att_last, ffn_last) if return_state else None
 
 
 def check_options(att: Any, x: Tensor) -> None:
@@ -172,23 +183,6 @@ def check_options(att: Any, x: Tensor) -> None:
         tokens = x.new_empty(0, 0, 1, att.head_size, dtype=working_dtype(x))
         weights = TimeMixWeights(*[tokens.new_empty(1, att.head_size)] * 7)
         time_mix(tokens, tokens, tokens, tokens, tokens, tokens, weights, eps=att.ln_x.eps, kernel=att.kernel)
-
-
-def working_dtype(x: Tensor) -> torch.dtype:
-    """That of a matrix product of `x`."""
-    is_cast = torch.is_autocast_enabled(device := "cuda" if x.is_cuda else "cpu") and x.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if is_cast else x.dtype
-
-
-def _shift(x: Tensor, mix: Tensor, last: Any, sequences: dict[str, Any]) -> tuple[tuple[Tensor, ...], Any]:
-    dtype = working_dtype(x)
-    if not isinstance(last, InPlace):
-        return token_shift(x, mix, None if last is None else last.to(dtype), **sequences)
-    if last.pool.dtype == dtype:
-        return token_shift_advance(x, mix, last.pool, **sequences), last
-    with torch.autocast(x.device.type, enabled=False):  # a pool cannot be cast, so the tokens are
-        mixed = token_shift_advance(x.to(last.pool.dtype), mix.float(), last.pool, **sequences)
-    return tuple(each.to(dtype) for each in mixed), last
 
 
 def _check_place(layer: int, layers: int) -> None:

@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .. import _precompile, token_shift
+from .._arrays.torch.private import is_plain
 from .._arrays.torch.tensors import is_unobserved
 from .._core.checks import INTEGER_TYPES
 from .._core.values import host_integers
-from . import _checkpoint, _decode, _epsilons, _generate, _initial
+from . import _checkpoint, _decode, _epsilons, _generate, _initial, _loss
 from ._kernels import light
 from ._layers import Block, Ranks, check_options, working_dtype
 from ._rollback import guarded
 from ._runner import forget
 from ._sequences import Sequences
+from ._shift import Residual
 from ._state import InPlace, State, check_pool, check_state, check_uncast
 
 
@@ -76,6 +78,13 @@ class RWKV7(nn.Module):
                 groups.setdefault((rate * (1 + name.endswith(".w0")), weight_decay * is_matrix), []).append(x)
         return [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
 
+    def gradient_checkpointing_enable(self) -> None:
+        """Set `recompute`. A wrapper such as PEFT's passes a call on, but keeps an assignment to itself."""
+        self.recompute = True
+
+    def gradient_checkpointing_disable(self) -> None:
+        self.recompute = False
+
     def precompile(self) -> None:
         """Compile every kernel that this model can launch on its GPU, in its dtype or under the current autocast."""
         weight = self.ln_out.weight
@@ -102,21 +111,40 @@ class RWKV7(nn.Module):
         tokens: Any,
         state: State | None = None,
         *,
+        targets: Any = None,
+        reduction: str = "mean",
+        l2wrap: float = 0.0,
+        hidden: bool = False,
         mask: Tensor | None = None,
         cu_seqlens: Any = None,
         return_state: bool = True,
     ) -> tuple[Tensor, State | None]:
-        """Return the `[B, T, vocab]` logits of `[B, T]` tokens, and each sequence's final state.
+        """Return the `[B, T, vocab]` logits of `[B, T]` tokens, or their loss, and each sequence's final state.
 
         Args:
+            tokens: ids, or `[B, T, width]` floats in place of their embeddings.
             state: one for each sequence, or one for all. None is zeros. It is left as it is, and has a gradient.
+            targets: `[B, T]`, what should follow each token. The result is then the cross-entropy, in float32. A target
+                of -100, a masked token and one past the last offset do not count.
+            reduction: "mean" over the tokens that count, "sum", or "none" for `[B, T]` losses.
+            l2wrap: each token's gradient gains that of `l2wrap / 2` times its largest logit squared. RWKV-LM has 1e-4.
+            hidden: whether the result is `ln_out`'s `[B, T, width]`, for another head.
             mask, cu_seqlens, return_state: as for `wkv7`. A masked token's logits mean nothing.
         """
-        x = self._embed(tokens)
+        _loss.check_request(targets is not None, reduction, l2wrap, hidden)
+        are_embeddings = isinstance(tokens, Tensor) and tokens.is_floating_point() and tokens.dim() == 3
+        x = self._as_embedded(tokens) if are_embeddings else self._embed(tokens)
         sequences = Sequences(mask, cu_seqlens).placed(x)
+        if targets is not None:
+            vocab_size = getattr(self.head, "out_features", None)
+            targets = _loss.counted(_integers("targets", targets, "BT"), x, sequences, vocab_size)
         states = [None] * self.layers if state is None else self._split(state, sequences.count_in(x))
         x, states = self._through_blocks(x, states, return_state, sequences)
-        return self.head(x), State(*[torch.stack(parts) for parts in zip(*states)]) if return_state else None
+        if targets is not None:
+            x = _loss.of_head(self.head, x, targets, reduction, l2wrap, vocab_size or self.vocab_size)
+        elif not hidden:
+            x = self.head(x)
+        return x, State(*[torch.stack(parts) for parts in zip(*states)]) if return_state else None
 
     def lay_out_for_decoding(self) -> RWKV7:
         """Transpose each `ffn.value.weight` in memory, so that a step can skip the rows whose input is zero.
@@ -186,24 +214,27 @@ class RWKV7(nn.Module):
 
     def _through_blocks(self, x: Tensor, states: list, return_state: bool, sequences: Sequences) -> tuple[Tensor, Any]:
         v_first, finals, recompute = None, [], self.recompute and torch.is_grad_enabled()
+        residual, given = Residual(x, return_state), sequences.given()
         for block, state in zip(self.blocks, states):
-            run: Any = partial(checkpoint, block, use_reentrant=False) if recompute else block
-            x, v_first, final = run(x, v_first, state, return_state=return_state, **sequences.given())
+            if not recompute and light.applies(x) and is_plain(block, Block):
+                v_first, final = Block._add_to(block, residual, v_first, state, given)  # type: ignore[arg-type]
+            else:
+                run: Any = partial(checkpoint, block, use_reentrant=False) if recompute else block
+                residual.x, v_first, final = run(residual.total(), v_first, state, return_state=return_state, **given)
             finals.append(final)
-        return self.ln_out(x), finals
+        return self.ln_out(residual.total()), finals
+
+    def _as_embedded(self, tokens: Tensor) -> Tensor:
+        if tokens.shape[2] != self.width:
+            raise ValueError(f"tokens has shape {tuple(tokens.shape)}, but embeddings must be [B, T, {self.width}]")
+        return tokens.to(self.ln_out.weight.device, self.ln_out.weight.dtype)
 
     def _embed(self, tokens: Any) -> Tensor:
         return self.emb(self._ids("tokens", tokens, "BT").to(self.ln_out.weight.device))
 
     def _ids(self, name: str, tokens: Any, axes: str = "T") -> Tensor:
         """Token ids as a tensor. Their values are checked if they are on the host."""
-        is_tensor = isinstance(tokens, Tensor)
-        tokens = tokens if is_tensor else host_integers(name, tokens)
-        if tokens.ndim != len(axes):
-            raise ValueError(f"{name} has shape {tuple(tokens.shape)}, but must be [{', '.join(axes)}] token ids")
-        if str(tokens.dtype).removeprefix("torch.") not in INTEGER_TYPES:
-            raise TypeError(f"{name} has dtype {tokens.dtype}, but must hold integers")
-        tokens = tokens.long() if is_tensor else torch.from_numpy(tokens.astype("int64"))
+        tokens = _integers(name, tokens, axes)
         is_readable = tokens.is_cpu and is_unobserved([tokens])
         if is_readable and len(wrong := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
             raise ValueError(f"{name} holds {wrong[0]}, but this model's tokens are 0 to {self.vocab_size - 1}")
@@ -218,3 +249,13 @@ class RWKV7(nn.Module):
         self._check_start(state, sequences)
         wkv, *lasts = state
         return list(zip(wkv.unbind(), *[last.expand(-1, sequences, -1).unbind() for last in lasts]))
+
+
+def _integers(name: str, tokens: Any, axes: str) -> Tensor:
+    is_tensor = isinstance(tokens, Tensor)
+    tokens = tokens if is_tensor else host_integers(name, tokens)
+    if tokens.ndim != len(axes):
+        raise ValueError(f"{name} has shape {tuple(tokens.shape)}, but must be [{', '.join(axes)}] token ids")
+    if str(tokens.dtype).removeprefix("torch.") not in INTEGER_TYPES:
+        raise TypeError(f"{name} has dtype {tokens.dtype}, but must hold integers")
+    return tokens.long() if is_tensor else torch.from_numpy(tokens.astype("int64"))

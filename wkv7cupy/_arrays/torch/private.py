@@ -120,6 +120,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def is_plain(module: Any, kind: type) -> bool:
+    """Whether calling `module` would run `kind.forward` and nothing else, so that a fast path may stand in for it."""
+    if type(module) is not kind or "forward" in module.__dict__ or module._compiled_call_impl is not None:
+        return False
+    every = torch.nn.modules.module
+    if has_global_hooks() or every._global_backward_hooks or every._global_backward_pre_hooks:
+        return False
+    return not (has_hooks(module) or module._backward_hooks or module._backward_pre_hooks)
+
+
 def wants_plain_operators() -> bool:
     """Whether a transform or forward-mode derivative is under way, or a program is being traced to be stored."""
     if is_transformed() or is_in_forward_mode():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -64,6 +64,11 @@ def is_fake(x: Tensor) -> bool:
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_ordinary(*tensors: Tensor) -> bool:
+    """Whether none is of a subclass, such as a DTensor or a quantised weight."""
+    return all(type(x) in _ORDINARY for x in tensors)
 
 
 def dense(x: Any, dtype: torch.dtype | None = None) -> Any:
@@ -124,12 +129,13 @@ class Kernel:
             torch.autograd.graph.increment_version(pool)
         return results
 
-    def differentiate(self, function: Callable[..., Any], gives: Sequence[str]) -> None:
+    def differentiate(self, function: Callable[..., Any], gives: Sequence[str], same: Mapping[str, str] = {}) -> None:
         """Add a backward pass. It takes inputs, results and gradients `dx` by their names, and only those are kept.
 
-        A gradient that nothing sent is None. It gives `dx` for some inputs `x`.
+        A gradient that nothing sent is None. `needs` says for each input whether it needs one. It gives `dx` for some
+        inputs `x`. An operator cannot give one tensor twice, so `same` names what stands in for one that is left empty.
         """
-        backward = Kernel(function, gives)
+        backward, self.same = Kernel(function, gives), same
         backward.registered.register_autograd(refuse_second_derivative)
         self.registered.register_autograd(partial(self._pull, backward), setup_context=partial(self._keep, backward))
 
@@ -145,14 +151,16 @@ class Kernel:
         ctx.set_materialize_grads(False)
         ctx.kept = {name: _each_tensor(x, lambda _: Tensor) for name, x in kept.items()}  # the class marks its place
         ctx.blanks = [[None] * len(x) if _tensors([x]) and isinstance(x, list) else None for x in inputs]
-        ctx.absent = {name for name, x in zip(self.takes, inputs) if not _tensors([x])}
 
     def _pull(self, backward: Kernel, ctx: Any, *incoming: Any) -> tuple:
         saved = iter(ctx.saved_tensors)
         named = {name: _each_tensor(x, lambda _: next(saved)) for name, x in ctx.kept.items()}
         named |= {f"d{name}": gradient for name, gradient in zip(self.gives, incoming)}
+        named["needs"] = [any(x) if isinstance(x, (list, tuple)) else x for x in ctx.needs_input_grad]
         found = dict(zip(backward.gives, backward._each(backward.operator(*[named[name] for name in backward.takes]))))
-        return tuple(x if name in ctx.absent else found.get(f"d{name}", x) for name, x in zip(self.takes, ctx.blanks))
+        found |= {name: found[other] for name, other in self.same.items() if found[name].dim() < found[other].dim()}
+        each = zip(self.takes, named["needs"], ctx.blanks)
+        return tuple(found.get(f"d{name}", blank) if needed else blank for name, needed, blank in each)
 
     def _each(self, output: Any) -> Sequence[Any]:
         return output if len(self.gives) > 1 else [output]
