@@ -45,7 +45,8 @@ class Residual:
             return shift(self.norm(self.total()), mixes, last, sequences)
         given, eps = Sequences(**sequences), self.norm.eps
         if isinstance(last, InPlace):
-            self.x, mixed = norm_shift.norm_shift_advance(self.x, self.added, vectors, last.pool, *given, eps)
+            self.x, stacked = norm_shift.norm_shift_advance(self.x, self.added, vectors, last.pool, *given, eps)
+            mixed = stacked.unbind()
         else:
             inputs = self.x, self.added, vectors, None if last is None else last.to(dtype), given.mask, given.cu_seqlens
             self.x, mixed, final, _ = norm_shift.norm_shift(*inputs, eps, dtype, self.return_state)

@@ -83,9 +83,8 @@ def _numbered(name: str, tensors: list[Tensor]) -> dict[str, Tensor]:
     return {f"{name}{m}": x for m, x in enumerate(tensors)}
 
 
-def _results(x: Tensor, vectors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor], Tensor]:
-    moments = x.new_empty(*x.shape[:2], 2, dtype=torch.float32)
-    return x.new_empty(x.shape), [x.new_empty(x.shape, dtype=dtype) for _ in vectors[2:]], moments
+def _total_and_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(*x.shape[:2], 2, dtype=torch.float32)
 
 
 def _shift(build: _Build, x: Tensor, added: Tensor | None, mixed: list[Tensor], fields: dict[str, Any]) -> None:
@@ -104,7 +103,7 @@ def _forward(
     dtype: torch.dtype,
     gives_final: bool,
 ) -> tuple[Tensor, list[Tensor], Tensor, Tensor]:
-    total, mixed, moments = _results(x, vectors, dtype)
+    (total, moments), mixed = _total_and_moments(x), [x.new_empty(x.shape, dtype=dtype) for _ in vectors[2:]]
     sequences = x.shape[0] if offsets is None else offsets.shape[0] - 1
     final = x.new_empty((sequences, x.shape[2]) if gives_final else 0, dtype=dtype)
     if not light.is_fake(x):
@@ -127,13 +126,14 @@ def _advance(
     slots: Tensor | None,
     save_to: Tensor | None,
     eps: float,
-) -> tuple[Tensor, list[Tensor]]:
-    total, mixed, moments = _results(x, vectors, pool.dtype)
+) -> tuple[Tensor, Tensor]:
+    """The blends are stacked, since PyTorch cannot compile an operator that writes in place and gives a list."""
+    (total, moments), mixed = _total_and_moments(x), pool.new_empty(len(vectors) - 2, *x.shape)
     if not light.is_fake(x):
         build = _Build(x.shape[2], len(mixed), pool.dtype, x.dtype, vectors[0].dtype)
         fields = _batch(total, vectors, mask, offsets=offsets, slots=slots, save_to=save_to)
         fields |= {"moments": moments, "eps": eps, "pool": pool, "pool_stride": pool.stride(0), "pool_size": len(pool)}
-        _shift(build, x, added, mixed, fields)
+        _shift(build, x, added, list(mixed), fields)
         if len(pool):
             if mask is not None and save_to is not None:  # a masked token may save the slot that another overwrites
                 starts = pool[: fields["sequences"]] if slots is None else pool[slots.clamp(0, len(pool) - 1)]
