@@ -10,6 +10,9 @@ allocates from CuPy's pool, and raises NotImplementedError for a shape or dtype 
 
 A peer whose attribute `f.operator` is "time_mix", "token_shift", "advance" or "time_mix_advance" instead has the
 signature of that call, on PyTorch tensors. It must launch on PyTorch's current stream, or its kernels escape the clock.
+
+One whose `f.operator` is "training_step" is called as `f(state_dict, width, layers)`, with bfloat16 weights. It returns
+`step(tokens, targets) -> loss`, which runs the forward and backward passes and then drops the gradients.
 """
 
 from __future__ import annotations
@@ -42,6 +45,8 @@ SECTIONS = {
     "pool_accuracy": "serving:pool_accuracy",
     "block": "models:block",
     "model": "models:model",
+    "training": "training:training",
+    "scoring": "training:scoring",
     "import": "calls:import_time",
     "host": "frameworks:host",
     "torch": "frameworks:from_torch",

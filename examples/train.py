@@ -13,6 +13,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from itertools import cycle
 from pathlib import Path
 from statistics import fmean
@@ -21,7 +22,6 @@ import corpus
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import trange
 from vocabulary import tokenizer_for
@@ -29,7 +29,8 @@ from vocabulary import tokenizer_for
 from wkv7cupy.nn import RWKV7
 
 HEAD_SIZE = 64
-WEIGHT_DECAY = 0.01
+WEIGHT_DECAY, L2WRAP = 0.01, 1e-4
+MOST_HELD_OUT = 100_000  # tokens
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 
@@ -50,15 +51,32 @@ def make_model(options: argparse.Namespace, kernel: str, vocab_size: int) -> RWK
 
 def loss_of(model: RWKV7, tokens: Tensor) -> Tensor:
     with torch.autocast(DEVICE, torch.bfloat16, enabled=GPU):
-        logits, _ = model(tokens[:, :-1], return_state=False)
-        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        return model(tokens[:, :-1], targets=tokens[:, 1:], l2wrap=L2WRAP, return_state=False)[0]
 
 
-def train(model: RWKV7, text: np.ndarray, options: argparse.Namespace) -> list[float]:
-    """Return each step's loss, in bits a token. Raise `FloatingPointError` if the model diverges."""
+def hold_out(text: np.ndarray, options: argparse.Namespace) -> tuple[np.ndarray, np.ndarray]:
+    """Split the end off the text, but leave enough for one training sequence."""
+    kept = max(len(text) - min(int(options.held_out * len(text)), MOST_HELD_OUT), options.length + 1)
+    return text[:kept], text[kept:]
+
+
+@torch.no_grad()
+def total_bits(model: RWKV7, text: np.ndarray, options: argparse.Namespace) -> float:
+    """Of all tokens but the first, in sequences and batches of the training's sizes."""
+    tokens = torch.from_numpy(text.astype(np.int64)).to(DEVICE)
+    inputs = nn.utils.rnn.pad_sequence(list(tokens[:-1].split(options.length)), batch_first=True)
+    targets = nn.utils.rnn.pad_sequence(list(tokens[1:].split(options.length)), batch_first=True, padding_value=-100)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=GPU):
+        batches = zip(inputs.split(options.batch), targets.split(options.batch))
+        return sum(model(x, targets=y, reduction="sum", return_state=False)[0].item() for x, y in batches) / math.log(2)
+
+
+def train(model: RWKV7, text: np.ndarray, options: argparse.Namespace) -> tuple[list[float], float]:
+    """Return each step's loss in bits a token, and the tokens a second. Raise `FloatingPointError` on divergence."""
     steps, windows, losses = options.steps, np.lib.stride_tricks.sliding_window_view(text, options.length + 1), []
     optimizer = torch.optim.AdamW(model.parameter_groups(options.rate, WEIGHT_DECAY), betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / steps))
+    times = [time.perf_counter()]
     for step in (progress := trange(steps)):
         starts = torch.randint(len(windows), (options.batch,)).numpy()
         loss = loss_of(model, tokens := torch.from_numpy(windows[starts].astype(np.int64)).to(DEVICE))
@@ -68,13 +86,14 @@ def train(model: RWKV7, text: np.ndarray, options: argparse.Namespace) -> list[f
         optimizer.step()
         schedule.step()
         losses.append(loss.item() / math.log(2))
+        times.append(time.perf_counter())
         if not math.isfinite(losses[-1]):
             raise FloatingPointError(f"the loss is {losses[-1]} at step {step + 1}")
         progress.set_postfix(bits_per_token=losses[-1], refresh=False)
     with torch.no_grad():  # no loss has yet seen the last update
         if not all(x.isfinite().all() for x in (*model.parameters(), loss_of(model, tokens))):
             raise FloatingPointError("the weights or their loss are not finite after the last step")
-    return losses
+    return losses, options.batch * options.length / float(np.median(np.diff(times)))  # the first step also compiles
 
 
 def save(model: RWKV7, path: Path) -> None:
@@ -107,6 +126,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--plot", type=Path, default=Path("loss.png"))
     parser.add_argument("--checkpoint", help="start from this model, whose sizes replace --heads and --layers")
     parser.add_argument("--rate", type=float, help="the highest learning rate: 2e-3, or from a checkpoint 2e-5")
+    parser.add_argument("--held-out", type=float, default=0.05, help="the share of the text, at its end, to test on")
     parser.add_argument("--output", type=Path, help="write the trained model to this .pth file")
     return parser
 
@@ -116,6 +136,8 @@ def check(options: argparse.Namespace) -> None:
         raise ValueError("--steps, --batch, --length, --heads and --layers must be at least 1")
     if not 0 <= options.rate < math.inf:
         raise ValueError(f"--rate is {options.rate}, but must not be negative")
+    if not 0 <= options.held_out < 1:
+        raise ValueError(f"--held-out is {options.held_out}, but must be at least 0 and less than 1")
     if not options.text.is_file():
         raise ValueError(f"{options.text} must be a file")
     for path in filter(None, (options.plot, options.output)):
@@ -143,21 +165,27 @@ def main() -> None:
     except (OSError, ValueError) as fault:
         parser.error(str(fault))
 
+    text, held_out = hold_out(text, options)
     tokens_per_byte = len(text) / corpus.count_bytes(text, tokenizer)
     for run, (kernel, style) in enumerate(zip(options.kernel, cycle(["-", "--", "-."]))):
         model = make_model(options, kernel, model.vocab_size) if run else model
         try:
-            losses = [loss * tokens_per_byte for loss in train(model, text, options)]
+            losses, speed = train(model, text, options)
         except FloatingPointError as fault:
             sys.exit(f"{fault}, so nothing was written. Try a --rate below {options.rate:g}")
         if options.output:
             save(model, options.output)
             print(f"wrote {options.output}")
+        losses = [loss * tokens_per_byte for loss in losses]
         prompt, last = text[:32].tolist(), losses[-math.ceil(len(losses) / 10) :]
         with torch.autocast(DEVICE, torch.bfloat16, enabled=GPU):
             (reply,) = model.generate([prompt], 200, temperature=0.7)
         result, sample = f"{kernel}: {fmean(last):.4f} bits per byte", tokenizer.decode(prompt + reply)
-        print(f"{result} over the last {len(last)} steps\n{sample.decode(errors='replace')}\n")
+        print(f"{result} over the last {len(last)} steps, at {speed:,.0f} tokens a second")
+        if len(held_out) > 1:
+            bits = total_bits(model, held_out, options) / corpus.count_bytes(held_out[1:], tokenizer)
+            print(f"{kernel}: {bits:.4f} bits per byte on {len(held_out):,} held-out tokens")
+        print(f"{sample.decode(errors='replace')}\n")
         plt.plot(running_mean(losses, 10), style, label=result)
     plt.gca().set(xlabel="step", ylabel="training loss, bits per byte", yscale="log")
     plt.title(options.text.name, parse_math=False)

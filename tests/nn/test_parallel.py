@@ -21,16 +21,22 @@ def sharded(model, _group, dtype=None, root_casts=True):
     return model
 
 
-def trains_as_one_process(group, parallel, recompute=False):
+def trains_as_one_process(group, parallel, recompute=False, finds_loss=False):
     alone, rank = random_model(dtype=torch.float64), dist.get_rank(group)
     alone.recompute = recompute
     model = parallel(copy.deepcopy(alone), group)
+
+    def loss(model, tokens):
+        if finds_loss:
+            return model(tokens, targets=tokens.roll(-1), cu_seqlens=[0, 3, 7])[0]
+        return model(tokens, cu_seqlens=[0, 3, 7])[0].square().sum()
+
     for step in range(2):  # DDP complains of an unused parameter only at the second
         tokens = random_tokens(2, 1, 7, seed=step)
         model.zero_grad()
-        model(tokens[rank], cu_seqlens=[0, 3, 7])[0].square().sum().backward()
+        loss(model, tokens[rank]).backward()
         got = [x.grad.full_tensor() if parallel is sharded else x.grad for x in model.parameters()]
-    want = gradients(alone, sum(alone(x, cu_seqlens=[0, 3, 7])[0].square().sum() for x in tokens) / 2)
+    want = gradients(alone, sum(loss(alone, x) for x in tokens) / 2)
     assert_close(got, want, 1e-10)
 
 
@@ -49,6 +55,8 @@ def test_scenarios(tmp_path):
     scenarios = {
         "DDP": partial(trains_as_one_process, parallel=ranks.with_ddp),
         "DDP, recomputing": partial(trains_as_one_process, parallel=ranks.with_ddp, recompute=True),
+        "DDP, with targets": partial(trains_as_one_process, parallel=ranks.with_ddp, finds_loss=True),
+        "FSDP, with targets": partial(trains_as_one_process, parallel=sharded, finds_loss=True),
         "FSDP": partial(trains_as_one_process, parallel=sharded),
         "FSDP, recomputing": partial(trains_as_one_process, parallel=sharded, recompute=True),
         "FSDP, advancing": partial(a_pool_is_written_in_mixed_precision, root_casts=False),

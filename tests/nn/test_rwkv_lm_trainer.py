@@ -1,15 +1,13 @@
-"""What RWKV-LM's trainer is given in place of its extensions: the time mix's ranks, and the manual's loss."""
+"""What RWKV-LM's trainer is given in place of its extensions: the time mix's ranks, and its losses."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import ROOT
-from torch_cases import assert_close, random
+from torch_cases import assert_close, on_each_device, random
 
-from wkv7cupy.compat import RWKV_Tmix_x070
+from wkv7cupy.compat import RWKV_Tmix_x070, head_l2wrap_cross_entropy, l2wrap_cross_entropy
 
 
 def ranks(layer, **given):
@@ -27,18 +25,14 @@ def test_args_may_give_any_of_the_ranks(layer):
         ranks(layer, D_GATE_LORA="256")
 
 
-@pytest.mark.parametrize("ignored", [0, 6, 8, 16])
-def test_the_manuals_loss_is_the_same_in_pieces(ignored):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/switching.md").read_text(encoding="utf-8"), re.S)
-    exec(next(block for block in blocks if "def head_l2wrap" in block), manual := {"torch": torch})
-    inputs = hidden, weight = random((2, 8, 5)).requires_grad_(), (10 * random((11, 5))).requires_grad_()
-    targets = (torch.arange(16) % 11).masked_fill(torch.arange(16) < ignored, -100).view(2, 8)
+@on_each_device
+@pytest.mark.parametrize("ignored", [0, 6, 16])
+def test_both_losses_pull_on_the_largest_logit_of_each_token_that_counts(device, ignored):
+    inputs = hidden, weight = [x.requires_grad_() for x in (random((2, 8, 5), device), 10 * random((11, 5), device))]
+    targets = (torch.arange(16) % 11).masked_fill(torch.arange(16) < ignored, -100).view(2, 8).to(device)
 
-    logits = (hidden @ weight.T).flatten(0, 1)
-    loss = F.cross_entropy(logits, targets.flatten()) if ignored < 16 else torch.tensor(0.0)
-    want = [loss, *torch.autograd.grad(loss + 0.5e-4 * logits.amax(1).square().mean(), inputs)]
-    for got in (
-        manual["l2wrap_cross_entropy"](hidden @ weight.T, targets),
-        manual["head_l2wrap_cross_entropy"](hidden, weight, targets, rows=8),
-    ):
+    logits, count = (hidden @ weight.T).flatten(0, 1)[ignored:], max(16 - ignored, 1)
+    loss = F.cross_entropy(logits, targets.flatten()[ignored:], reduction="sum") / count
+    want = [loss, *torch.autograd.grad(loss + 0.5e-4 * logits.amax(1).square().sum() / count, inputs)]
+    for got in l2wrap_cross_entropy(hidden @ weight.T, targets), head_l2wrap_cross_entropy(hidden, weight, targets):
         assert_close([got, *torch.autograd.grad(got, inputs)], want, 1e-5)

@@ -128,6 +128,27 @@ def test_whole_models_are_checked(benchmark, monkeypatch):
     assert status == 0 and [len(rows) for rows in results["sections"].values()] == [2, 2]
 
 
+def training_peer(state_dict, width, layers):
+    model = importlib.import_module("benchmarking.models").random_model(width, layers, vocab_size=50)
+    model.load_state_dict(state_dict)
+    return lambda tokens, targets: model(tokens, targets=targets)[0]
+
+
+training_peer.operator = "training_step"
+
+
+def test_training_and_scoring_are_checked_and_timed(benchmark, monkeypatch):
+    training = importlib.import_module("benchmarking.training")
+    small = {"STEPS": {"tiny": (64, 2, 2, 9)}, "SCORED_MODEL": (64, 1), "SCORED_LENGTHS": [9], "VOCAB_SIZE": 50}
+    for name, value in (small | {"CHECKED_TOKENS": 5, "clock": lambda call, count: {"ms": 2.0}}).items():
+        monkeypatch.setattr(training, name, value)
+    monkeypatch.setattr(training.layer, "DEVICE", "cpu")
+    status, results = benchmark("training", "scoring", "--peer", f"{__name__}:training_peer")
+    steps, (scored,) = results["sections"].values()
+    assert status == 0 and [row["kernel"] for row in steps] == ["wkv7cupy", "training_peer", "wkv7cupy"]
+    assert all(0 < row["error"] < 1e-2 for row in (*steps, scored))
+
+
 def test_a_wrong_result_is_not_timed(benchmark, monkeypatch):
     right = wkv7cupy.wkv7
     monkeypatch.setattr(wkv7cupy, "wkv7", lambda *tokens, **options: right(*tokens, reverse=True, **options))

@@ -51,7 +51,7 @@ def test_train_learns_what_only_the_state_can_remember(place):
     """After a run of dots, the next letter follows from one that is too far back for the token shifts to reach."""
     Path("text.txt").write_text("".join(f"{letter}...." for letter in "abcd" * 50))
     output = run("train.py", "text.txt", "--kernel", "auto", "off", "--steps", "180", *TINY)
-    with_state, without = numbers("{} bits per byte", output)
+    with_state, without = numbers("{} bits per byte over", output)
     assert with_state < without / 2
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
 
@@ -67,7 +67,7 @@ def test_a_trained_model_is_written_continued_and_read(place):
     run("train.py", "text.txt", "--steps", "80", "--output", "model.pth", *TINY)
     again = "--checkpoint", "model.pth", "--output", "model.pth"
     output = run("train.py", "text.txt", "--steps", "1", "--length", "64", *again)
-    assert numbers("{} bits per byte", output)[0] < 2  # a new model's is near 8
+    assert numbers("{} bits per byte over", output)[0] < 2  # a new model's is near 8
     assert sorted(path.name for path in Path().iterdir()) == ["loss.png", "model.pth", "text.txt"]
     assert run("generate.py", "model.pth", "ab", "--tokens", "10", "--temperature", "0") == "abcéabcéab\n"
     logits, _ = oracle(Path("model.pth"))(list(b"ab"))
@@ -128,6 +128,17 @@ def test_a_run_that_diverges_stops_and_writes_nothing(train_here, rate, steps, m
     with pytest.raises(SystemExit, match=message):
         train_here(__file__, "--checkpoint", "model.pth", "--output", "model.pth", "--rate", rate, "--steps", steps)
     assert [file.read_bytes() for file in Path().iterdir()] == [good]
+
+
+def test_train_reports_its_speed_and_the_loss_on_text_that_it_has_not_seen(train_here, capsys):
+    Path("text.txt").write_text("ab" * 150 + "xy" * 50)
+    train_here("text.txt", "--steps", "40", "--rate", "1e-2", "--held-out", "0.25", "--output", "model.pth")
+    output = capsys.readouterr().out
+    (seen,), (unseen,) = (numbers(f"{{}} bits per byte {words}", output) for words in ("over", "on 100 held-out"))
+    assert seen < 1 < 8 < unseen and re.search(r"at [1-9][\d,]* tokens a second", output)
+    model, pieces = RWKV7.load("model.pth"), (torch.tensor(list(b"xy" * 50))[at : at + 41] for at in (0, 40, 80))
+    nats = sum(torch.nn.functional.cross_entropy(model(x[None, :-1])[0][0], x[1:], reduction="sum") for x in pieces)
+    assert unseen == pytest.approx(nats.item() / 99 / math.log(2), rel=1e-2)
 
 
 def test_only_the_matrices_decay(train_here):
@@ -202,7 +213,7 @@ def test_train_reads_documents_and_their_binidx_alike(train_here, capsys):
     write_binidx([list(b"abc\0")] * 20)
     for name in "data.jsonl", "data.bin":
         train_here(name, "--steps", "3")
-    first, second = numbers("{} bits per byte", capsys.readouterr().out)
+    first, second = numbers("{} bits per byte over", capsys.readouterr().out)
     assert math.isclose(first, second, abs_tol=1e-3)
 
 
@@ -212,6 +223,7 @@ def test_train_reads_documents_and_their_binidx_alike(train_here, capsys):
         (["missing.txt"], "missing.txt must be a file"),
         ([__file__, "--length", "1000000"], "must have more than 1000000"),
         ([__file__, "--steps", "0"], "at least 1"),
+        ([__file__, "--held-out", "1"], "less than 1"),
         ([__file__, "--plot", "missing/loss.png"], "no folder missing"),
         ([__file__, "--plot", "loss.txt"], "must name an image file"),
         ([__file__, "--plot", "."], "must name an image file"),
