@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounter
 from torch_cases import assert_close, assert_equal, differentiate, error, random
 
 from wkv7cupy import token_shift, token_shift_advance
-from wkv7cupy.nn import State
+from wkv7cupy.nn import Block, ChannelMix, State
 from wkv7cupy.nn._kernels import light, norm_shift
 
 BF16, F32, EPS = torch.bfloat16, torch.float32, 1e-3
@@ -230,6 +230,15 @@ def test_a_replaced_norm_is_called_and_the_others_stay_fused():
         with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
             model(tokens)
         assert count(launched) == 2
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, ChannelMix, Block])
+def test_a_forward_that_is_patched_in_its_class_is_called(monkeypatch, kind):
+    seen, inner = [], kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x, *rest, **more: seen.append(x) or inner(self, x, *rest, **more))
+    with kernels_on("host"):
+        small_model("cpu")(random_tokens(2, 5))
+    assert [x.shape for x in seen] == [(2, 5, 32)] * (6 if kind is nn.LayerNorm else 2)
 
 
 @pytest.mark.parametrize(

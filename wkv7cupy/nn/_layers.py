@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import TimeMixWeights, time_mix, time_mix_advance
-from .._arrays.torch.private import is_plain
+from .._arrays.torch.private import is_plain, note_forwards
 from . import _initial
 from ._kernels.squared_relu import squared_relu
 from ._shift import Residual, shift, working_dtype
@@ -175,6 +175,9 @@ class Block(nn.Module):
         out, ffn_last = self.ffn(residual.normed(self.ln2, self.ffn, ChannelMix), ffn_last, **sequences)
         residual.add(out)
         return values, State(wkv, att_last, ffn_last) if return_state else None
+
+
+note_forwards(TimeMix, ChannelMix, Block)
 
 
 def check_options(att: Any, x: Tensor) -> None:

@@ -30,8 +30,11 @@ def check_request(has_targets: bool, reduction: str, l2wrap: float, hidden: bool
         raise ValueError("reduction and l2wrap describe the loss, but targets is None")
 
 
-def counted(targets: Tensor, x: Tensor, sequences: Sequences, vocab_size: int | None) -> Tensor:
-    """The targets of the tokens `x`, on their device, with those that do not count ignored. The host's are checked."""
+def counted(targets: Tensor, x: Tensor, sequences: Sequences, vocab_size: int) -> Tensor:
+    """The targets of the tokens `x`, on their device, with those that do not count ignored.
+
+    Those on the host are checked, unless `vocab_size` is 0.
+    """
     if targets.shape != x.shape[:-1]:
         raise ValueError(f"targets has shape {tuple(targets.shape)}, but must have the tokens', {tuple(x.shape[:-1])}")
     if sequences.mask is not None:

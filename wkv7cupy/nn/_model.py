@@ -136,7 +136,7 @@ class RWKV7(nn.Module):
         x = self._as_embedded(tokens) if are_embeddings else self._embed(tokens)
         sequences = Sequences(mask, cu_seqlens).placed(x)
         if targets is not None:
-            vocab_size = getattr(self.head, "out_features", None)
+            vocab_size = getattr(self.head, "out_features", 0)
             targets = _loss.counted(_integers("targets", targets, "BT"), x, sequences, vocab_size)
         states = [None] * self.layers if state is None else self._split(state, sequences.count_in(x))
         x, states = self._through_blocks(x, states, return_state, sequences)

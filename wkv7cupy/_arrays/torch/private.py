@@ -120,9 +120,19 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def is_plain(module: Any, kind: type) -> bool:
-    """Whether calling `module` would run `kind.forward` and nothing else, so that a fast path may stand in for it."""
-    if type(module) is not kind or "forward" in module.__dict__ or module._compiled_call_impl is not None:
+_forwards: dict[Any, Any] = {kind: kind.forward for kind in (torch.nn.Identity, torch.nn.LayerNorm, torch.nn.Linear)}
+
+
+def note_forwards(*kinds: Any) -> None:
+    """Let `is_plain` take these classes too, for as long as they keep their present `forward`."""
+    _forwards.update({kind: kind.forward for kind in kinds})
+
+
+def is_plain(module: Any, kind: Any) -> bool:
+    """Whether calling `module` would run the noted `forward` and nothing else, so that a fast path may stand in."""
+    if type(module) is not kind or kind.forward is not _forwards[kind]:
+        return False
+    if "forward" in module.__dict__ or module._compiled_call_impl is not None:
         return False
     every = torch.nn.modules.module
     if has_global_hooks() or every._global_backward_hooks or every._global_backward_pre_hooks:
