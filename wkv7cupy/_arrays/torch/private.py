@@ -120,6 +120,26 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+_forwards: dict[Any, Any] = {kind: kind.forward for kind in (torch.nn.Identity, torch.nn.LayerNorm, torch.nn.Linear)}
+
+
+def note_forwards(*kinds: Any) -> None:
+    """Let `is_plain` take these classes too, for as long as they keep their present `forward`."""
+    _forwards.update({kind: kind.forward for kind in kinds})
+
+
+def is_plain(module: Any, kind: Any) -> bool:
+    """Whether calling `module` would run the noted `forward` and nothing else, so that a fast path may stand in."""
+    if type(module) is not kind or kind.forward is not _forwards[kind]:
+        return False
+    if "forward" in module.__dict__ or module._compiled_call_impl is not None:
+        return False
+    every = torch.nn.modules.module
+    if has_global_hooks() or every._global_backward_hooks or every._global_backward_pre_hooks:
+        return False
+    return not (has_hooks(module) or module._backward_hooks or module._backward_pre_hooks)
+
+
 def wants_plain_operators() -> bool:
     """Whether a transform or forward-mode derivative is under way, or a program is being traced to be stored."""
     if is_transformed() or is_in_forward_mode():

@@ -19,7 +19,9 @@ from .arrays import Array, Layout, Matrix
 
 MOST_WIDTH, LARGEST_HEAD, OLDEST_GPU = 8192, 64, 80
 
-_FORWARDS: dict[Any, Any] = {kind: kind.forward for kind in (Block, TimeMix, ChannelMix, nn.Linear, nn.LayerNorm, nn.Identity)}
+_FORWARDS: dict[Any, Any] = {
+    kind: kind.forward for kind in (Block, TimeMix, ChannelMix, nn.Linear, nn.LayerNorm, nn.Identity)
+}
 
 
 class Weights(NamedTuple):
