@@ -31,6 +31,7 @@ MORE_SHAPES = [
     (8, 4096, 16, 256),
     (1, 32768, 16, 256),
 ]
+FEW_HEADS = [(1, 4096, 32, 64), (1, 32768, 12, 64)]
 REQUESTS, PREFILL = 256, 2048
 GIB = 2**30
 
@@ -121,7 +122,7 @@ def bfloat16(bench: Bench) -> Iterator[Row]:
 
 
 def float32(bench: Bench) -> Iterator[Row]:
-    return against_peers(bench, "float32", bench.shapes or SHAPES)
+    return against_peers(bench, "float32", bench.shapes or SHAPES + FEW_HEADS)
 
 
 def sustained(bench: Bench) -> Iterator[Row]:

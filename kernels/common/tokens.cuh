@@ -104,6 +104,16 @@ struct Piece {
     return call.segments + ((i64(job) * call.stretches + ahead) * call.heads + head) * 2 * N * N;
   }
 
+  // No segment starts from where the last one ends.
+  DEVICE bool needs_summary(const Call& call, bool adjoint) const {
+    return runs(call) && (call.summary || !(adjoint ? opens() : closes()));
+  }
+
+  // Where the summary of one of this piece's stretches goes.
+  DEVICE float* summary(const Call& call, int stretch) const {
+    return split() ? stretch_summary(call, stretch) : sequence_summary(call);
+  }
+
   // For a segment that was located with `slices` blocks for each of its stretches. Returns which this block has.
   DEVICE int narrow_to_stretch(const Call& call, u32 slices) {
     int stretch = slice / slices, each = u32(length) / call.stretches, skipped = stretch * each;

@@ -1,23 +1,26 @@
 // Carries value rows of the state through a sequence, token by token in float32 (scan/lines.cuh has the equations).
 //
-//   forward    S from the first token on: writes y, the final state, and what the backward pass keeps
-//   HISTORY    the same, writing only the state after every so many tokens
-//   SERVING    the same from a pool, writing y and states in that pool
-//   ADJOINT    dS from the last token back: writes dv, x and the initial state's gradient
+//   forward             S from the first token on: writes y, the final state, and what the backward pass keeps
+//   HISTORY             the same, writing only the state after every so many tokens
+//   SERVING             the same from a pool, writing y and states in that pool
+//   ADJOINT             dS from the last token back: writes dv, x and the initial state's gradient
+//   either, as SUMMARY  2N rows from [0; I], the lower N fed nothing: writes only where they end, [Z; M]
 //
-// Asked for a summary, it carries a second set of rows from the identity, fed nothing, and writes only [Z; M].
 // Rows are independent: each team of consumers owns a few, and the producers move tokens in and out (scan/staging.cuh).
 #include "common/pool.cuh"
 #include "scan/staging.cuh"
 
 static_assert(THREADS == 2 * WARPGROUP, "producers and consumers");
+constexpr bool WITH_R = !HISTORY && (!SUMMARY || ADJOINT), WITH_K = !SUMMARY || !ADJOINT;
 
 struct Stage {
   alignas(16) float r[CHUNK][PADDED], d[CHUNK][PADDED], k[CHUNK][PADDED], a[CHUNK][PADDED], b[CHUNK][PADDED];
-  float input[CHUNK][OWNED];   // v or dy
+  float input[CHUNK][OWNED];  // v or dy
+#if !SUMMARY
   float solved[CHUNK][OWNED];  // u or x
   // y or dv, in the team members' parts: nothing waits for their sum, so it is cheaper to add them on the way out.
   float output[TEAM][CHUNK * OWNED + 16];
+#endif
 };
 
 using Shared = Stages<Stage>;
@@ -50,14 +53,14 @@ struct Inputs {
     a.fetch<WHOLE>(call.a, tokens);
     b.fetch<WHOLE>(call.b, tokens);
     w.fetch<WHOLE>(call, tokens);
-    if (call.r) r.fetch<WHOLE>(call.r, tokens);
-    if (call.k) k.fetch<WHOLE>(call.k, tokens);
+    if (WITH_R) r.fetch<WHOLE>(call.r, tokens);
+    if (WITH_K) k.fetch<WHOLE>(call.k, tokens);
     if (values) input.fetch<WHOLE>(values, tokens, first_value);
   }
 
   DEVICE void deposit(const Call& call, Stage& chunk) const {
-    r.deposit(chunk.r);
-    k.deposit(chunk.k);
+    if (WITH_R) r.deposit(chunk.r);
+    if (WITH_K) k.deposit(chunk.k);
     a.deposit(chunk.a);
     b.deposit(chunk.b);
     w.deposit(call, chunk.d);
@@ -72,8 +75,10 @@ DEVICE Results step(StateLines& S, Stage& chunk, int t) {
 }
 
 DEVICE void leave(const Results& results, Stage& chunk, int t) {
+#if !SUMMARY
   if (member_index() == 0) own_lines(chunk.solved[t]) = results.solved;
   own_lines(chunk.output[member_index()] + t * OWNED) = results.output;
+#endif
 }
 
 // No load may pass a store, so each token's results wait for the next token's loads. All eight tokens unrolled would
@@ -93,6 +98,7 @@ DEVICE void take_whole_chunk(StateLines& S, Stage& chunk) {
 }
 
 DEVICE void drain(const Call& call, const Tokens& tokens, Stage& chunk, int first_value) {
+#if !SUMMARY
   Result* outputs = ADJOINT ? call.dv : call.y;
   float* solved = static_cast<float*>(ADJOINT ? call.x : call.u);
   each_run<OWNED>([&](int, int t, int column) {
@@ -113,6 +119,7 @@ DEVICE void drain(const Call& call, const Tokens& tokens, Stage& chunk, int firs
     }
     vector_at<RUN>(outputs + at) = output;
   });
+#endif
 }
 
 // Where the state after `taken` tokens goes, if anywhere.
@@ -126,7 +133,7 @@ struct Sweep {
   const Call& call;
   const Piece& piece;
   Shared& ring;
-  int chunks, first_value;
+  int chunks, first_value, stretch;
   bool from_identity;
 
   DEVICE int chunk_of(int turn) const { return ADJOINT ? chunks - 1 - turn : turn; }
@@ -134,7 +141,7 @@ struct Sweep {
   DEVICE void produce() const {
     auto tokens_of = [&](int turn) { return piece.chunk<CHUNK>(call, chunk_of(turn)); };
     const Value* values = from_identity ? nullptr : values_of(call);
-    Inputs inputs = {};  // a summary lacks some
+    Inputs inputs = {};  // rows from the identity fetch no values
     inputs.fetch(call, tokens_of(0), values, first_value);
     ROLLED
     for (int turn = 0; turn < chunks + STAGES; turn++) {
@@ -166,21 +173,27 @@ struct Sweep {
     });
   }
 
+  DEVICE void keep_checkpoint(StateLines& S, int t, int top) const {
+    if (ADJOINT || SUMMARY || SERVING || t % CHECKPOINT_TOKENS) return;
+    if (call.checkpoints && piece.has_checkpoint(t)) S.store_rows(piece.checkpoint<float>(call, t), top);
+  }
+
   DEVICE void consume() const {
     int top = first_value + team_index() * LINES;
     StateLines S;
-    S.load_rows(piece.start(call, ADJOINT, SLICES * GROUP_WARPS), top);
+    if (SUMMARY) {
+      S.each([&](float& s, int l, int i) { s = from_identity && top + l == place_of(i); });
+    } else {
+      S.load_rows(piece.start(call, ADJOINT, SLICES * GROUP_WARPS), top);
+    }
     if (SERVING && piece.starts_in_pool(call)) load(S, PooledState(call, piece, piece.slot), top);
     Saves<CHUNK, SERVING> saves(call, piece);
-    if (from_identity) S.each([&](float& s, int l, int i) { s = top + l == place_of(i); });
 
     ROLLED
     for (int turn = 0; turn < chunks; turn++) {
       Stage& chunk = ring[turn];
       int first = chunk_of(turn) * CHUNK, left = piece.length - first;
-      if (!ADJOINT && !SERVING && call.checkpoints && first % CHECKPOINT_TOKENS == 0 && piece.has_checkpoint(first)) {
-        S.store_rows(piece.checkpoint<float>(call, first), top);
-      }
+      keep_checkpoint(S, first, top);
       u32 saved = saves.in_chunk(turn);
       ring.filled.await(turn);
       if (left >= CHUNK && !HISTORY && !saved) {
@@ -201,23 +214,25 @@ struct Sweep {
       }
       ring.used.post(turn);
     }
-    S.store_rows(call.summary ? piece.sequence_summary(call) + from_identity * N * N : piece.end(call, ADJOINT), top);
+    if (SUMMARY) return S.store_rows(piece.summary(call, stretch) + from_identity * N * N, top);
+    S.store_rows(piece.end(call, ADJOINT), top);
     if (SERVING && piece.ends_in_pool(call)) store(S, PooledState(call, piece, piece.slot), top, piece.length - 1);
     piece.release_next_leg(call);
   }
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) scan_sweep(const Call call) {
-  u32 work = claim_work(call);
-  Piece piece = call.summary ? locate(call, work, 2 * SLICES, ADJOINT) : locate(call, work, SLICES, ADJOINT);
-  if (piece.stepped(call)) return;
+  Piece piece = locate(call, claim_work(call), SUMMARY ? 2 * SLICES * call.stretches : SLICES, ADJOINT);
+  if (piece.stepped(call) || (SUMMARY && !piece.needs_summary(call, ADJOINT))) return;
   if (!piece.runs(call)) return piece.blank(call, ADJOINT ? call.dv : call.y);
+  int stretch = SUMMARY ? piece.narrow_to_stretch(call, 2 * SLICES) : 0;
   Sweep sweep = {call,
                  piece,
                  shared<Shared>(),
                  ceil_div(piece.length, CHUNK),
                  piece.slice % SLICES * OWNED,
-                 piece.slice >= SLICES};
+                 stretch,
+                 SUMMARY && piece.slice >= SLICES};
   sweep.ring.open();
   if (is_producer()) {
     sweep.produce();

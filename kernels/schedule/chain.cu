@@ -8,7 +8,7 @@
 static_assert(THREADS >= N && N % ROWS == 0, "a thread for each column");
 
 struct Shared {
-  alignas(16) float columns[N][ROWS];
+  Vector<float, ROWS> columns[N];
 };
 
 KERNEL(THREADS, 1) schedule_chain(const Call call) {
@@ -32,7 +32,7 @@ KERNEL(THREADS, 1) schedule_chain(const Call call) {
     float* Z = piece.stretch_summary(call, ADJOINT ? stretches - 1 - step : step);
     const float* M = Z + N * N;
     sync_block();
-    if (owner) vector_at<ROWS>(memory.columns[column]) = S;
+    if (owner) memory.columns[column] = S;
     sync_block();
     if (!owner) continue;
 
@@ -42,7 +42,7 @@ KERNEL(THREADS, 1) schedule_chain(const Call call) {
       for (int i = 0; i < ROWS; i++) next.x[i] = top < N ? Z[state_offset(top + i, column)] : 0;
       UNROLL_BY(64)
       for (int j = 0; j < N; j++) {
-        Vector<float, ROWS> left = vector_at<ROWS>(memory.columns[j]);
+        Vector<float, ROWS> left = memory.columns[j];
         UNROLL
         for (int i = 0; i < ROWS; i++) next.x[i] = fmaf(left.x[i], M[state_offset(j, column)], next.x[i]);
       }

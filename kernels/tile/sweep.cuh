@@ -177,9 +177,7 @@ struct Sweep {
       }
       finish(step);
     });
-    if (SUMMARY) {
-      return S.store(piece.split() ? piece.stretch_summary(call, stretch) : piece.sequence_summary(call), top);
-    }
+    if (SUMMARY) return S.store(piece.summary(call, stretch), top);
     S.store(piece.end(call, ADJOINT), top);
     if (SERVING && piece.ends_in_pool(call)) {
       S.store(PooledState(call, piece, piece.slot), top, seed_at(call, piece, piece.length - 1));
@@ -191,13 +189,8 @@ struct Sweep {
 template <class Io, class Arguments>
 DEVICE void sweep(const Arguments& call) {
   Piece piece = locate(call, claim_work(call), SUMMARY ? SLICES * call.stretches : SLICES, ADJOINT);
-  if (piece.stepped(call)) return;
-  if (!piece.runs(call)) {
-    if (!SUMMARY) Io::blank(call, piece);
-    return;
-  }
-  // No segment starts from where the last one ends.
-  if (SUMMARY && !call.summary && (ADJOINT ? piece.opens() : piece.closes())) return;
+  if (piece.stepped(call) || (SUMMARY && !piece.needs_summary(call, ADJOINT))) return;
+  if (!piece.runs(call)) return Io::blank(call, piece);
   int stretch = SUMMARY ? piece.narrow_to_stretch(call, SLICES) : 0;
 
   auto& memory = shared<typename Io::Shared>();

@@ -1,4 +1,7 @@
-"""What test_random.py draws and compares. PyTorch makes the inputs and the errors, so all stays on the GPU."""
+"""What test_random.py draws and compares. PyTorch makes the inputs and the errors, so all stays on the GPU.
+
+The oracle is float32 with `kernel="scan"`, which never runs as segments, and so shares no mistake with those.
+"""
 
 import contextlib
 import inspect
@@ -22,7 +25,7 @@ from wkv7cupy._operators.wkv7.problem import DECAY_FORMS
 BUILDS = [
     *[(64, torch.bfloat16)] * 6,
     (64, torch.float16),
-    (64, torch.float32),
+    *[(64, torch.float32)] * 2,
     (16, torch.bfloat16),
     (32, torch.float16),
     (48, torch.bfloat16),
@@ -205,7 +208,7 @@ def mix_training(draw):
     got = differentiate(partial(function, kernel=draw.kernel), inputs, cotangents)
     operands = torch.bfloat16 if draw.tiled else draw.dtype
     moved = partial(clean_memory(rounding_errors), partial(rounding_time_mix, **options), operands, inputs, cotangents)
-    compare(mix_bound(draw), got, differentiate(function, widened(inputs), cotangents), moved)
+    compare(mix_bound(draw), got, differentiate(partial(function, kernel="scan"), widened(inputs), cotangents), moved)
     again = differentiate(partial(function, kernel=draw.kernel), inputs, cotangents)
     assert all(map(torch.equal, again, got)), "the same call gives other bits"
 
@@ -262,10 +265,10 @@ def served(draw, call):
     if call == "mix":
         x = mix_inputs(draw)
         ours = partial(call_mix, wkv7cupy.time_mix_advance, *x, kernel=draw.kernel)
-        return ours, partial(call_mix, wkv7cupy.time_mix, *widened(x)), entry, mix_bound(draw)
+        return ours, partial(call_mix, wkv7cupy.time_mix, *widened(x), kernel="scan"), entry, mix_bound(draw)
     x = draw.tokens()
     ours = partial(wkv7cupy.advance, *x, decay=draw.notes["decay"], kernel=draw.kernel)
-    return ours, partial(wkv7cupy.wkv7, *widened(x), decay=draw.notes["decay"]), entry, draw.bound
+    return ours, partial(wkv7cupy.wkv7, *widened(x), decay=draw.notes["decay"], kernel="scan"), entry, draw.bound
 
 
 def serving(draw):

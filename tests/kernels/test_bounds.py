@@ -90,7 +90,7 @@ def plans(problem, device):
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=250)
-@given(calls(), st.builds(Device, st.sampled_from([80, 86, 90, 120]), st.integers(20, 170)))
+@given(calls(), st.builds(Device, st.sampled_from([75, 80, 86, 90, 120]), st.integers(20, 170)))
 @example((Problem(1, 4096, 12, 64, "bfloat16", "bfloat16", "log", "auto", 1, True), [0, 4096]), Device(90, 132))
 @example((Problem(1, 270, 12, 64, "bfloat16", "bfloat16", "log", "auto", 59, True), JUST_SWEPT), Device(90, 132))
 def test_every_block_stays_inside_its_arrays_and_each_token_is_taken_once(call, device):
@@ -103,7 +103,7 @@ def test_every_block_stays_inside_its_arrays_and_each_token_is_taken_once(call, 
         visits = {}
         for launch in launches:
             room = sizes | {place.field: place.size for place in launch.places}
-            if "schedule" in room and "schedule" not in real:
+            if launch.program.name == "schedule_order":
                 real["schedule"] = machine.memory.empty("schedule", (room["schedule"],), np.uint8).ctypes.data
             arrays = {name: real.get(name, IMAGINARY) for name in {*room, *real} - {"schedule"} | room.keys()}
             arrays["offsets_wide"] = 1

@@ -68,6 +68,17 @@ def test_sequences_are_split_only_when_the_gpu_would_idle():
     )
 
 
+@pytest.mark.parametrize("operation", ["forward", "backward", "advance"])
+def test_the_scan_is_split_until_each_multiprocessor_has_one_block(operation):
+    assert plan(operation, problem(1, 32768, 12, 64, "float32"), HOPPER).launches[-1].blocks == 132
+    assert plan(operation, problem(1, 4096, 32, 64, "float32"), HOPPER).launches[-1].blocks == 128
+    for shape in (4, 4096, 32, 64), (8, 512, 12, 64):
+        assert "schedule_chain" not in names(operation, problem(*shape, "float32"))
+    for sequences in None, 3:
+        assert "schedule_chain" in names(operation, problem(1, 32768, 12, 64, sequences=sequences), Device(75, 40))
+        assert "schedule_chain" not in names(operation, problem(1, 32768, 12, 64, "float32", "scan", sequences))
+
+
 def test_stretches_fill_the_waves_that_the_last_segment_would_leave_idle():
     summary = plan("forward", problem(1, 32768, 32, 64), HOPPER).launches[0]
     assert (summary.constants["jobs"], summary.constants["stretches"]) == (4, 4)

@@ -124,6 +124,14 @@ def test_segments_beside_single_tokens_and_a_relay(place, call):
         assert place == "cpu" or "schedule_relay" in names(machine)
 
 
+@pytest.mark.parametrize(("call", "pool", "saves"), [("wkv7", "float32", None), ("mix", "float16", (0, 256, 257, 700))])
+def test_segments_on_the_scan(place, call, pool, saves):
+    variant, saves = SCAN._replace(kernel="auto"), saves and {(0, t): 5 + i for i, t in enumerate(saves)}
+    x = inputs(call, variant, (1, 802, 1), pool, offsets=[0, 1, 801, 802], slots=[1, 4, 0], saves=saves)
+    check(machine := machine_at(place, variant), variant, x, transposed=bool(saves))
+    assert place == "cpu" or "schedule_chain" in names(machine)
+
+
 @pytest.mark.parametrize("call", ["wkv7", "mix"])
 def test_many_prompts_among_single_tokens(place, call):
     offsets = np.cumsum([0, 30, 1, 33, 40, 0, 35, 2, 37, 41, 39, 20, 25])

@@ -31,7 +31,7 @@ class Build(NamedTuple):
 class Family(ABC):
     name: str  # as in `kernel=`
     oldest_gpu = 0
-    splits = False  # whether a long sequence may run as segments
+    fills_alone = False  # whether one block keeps a multiprocessor busy, so that a second there gains little
     product_dtype: str  # of the operands of its products
     kept_width: int  # the bytes of each number that it keeps
 

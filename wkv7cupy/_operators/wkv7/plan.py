@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -21,23 +22,24 @@ FAMILIES = (SCAN, TILE)
 
 _FEWEST_TILE_TOKENS = 4  # a sequence, on average; with fewer the scan is faster
 _FEWEST_SCHEDULED_TOKENS = 256  # with fewer, the order of a packed batch is not worth a launch
-_CHAIN_ROWS = 4  # of the state, to a block
+_CHAIN_ROWS = 4  # of the state, to a block, if they divide it
 _RANKS = 128  # of lengths, each with a count and a next place
 _ORDER = Build(1, "float32", 0).program("schedule_order", 256, 2 * _RANKS * 4)
 _RELAY = Build(1, "float32", 0).program("schedule_relay", 256)
 
 
 def _chain(size: int, adjoint: bool) -> Program:
-    launch = max(size, 32), size * _CHAIN_ROWS * 4, size // _CHAIN_ROWS
-    return Build(size, "float32", 0).program("schedule_chain", *launch, ADJOINT=adjoint, ROWS=_CHAIN_ROWS)
+    rows = math.gcd(size, _CHAIN_ROWS)
+    launch = ceil_div(size, 32) * 32, size * rows * 4, size // rows
+    return Build(size, "float32", 0).program("schedule_chain", *launch, ADJOINT=adjoint, ROWS=rows)
 
 
 def programs(size: int, dtype: str, capability: int) -> tuple[Program, ...]:
     """Every program that a call with this head size and element type can launch, the slowest to compile first."""
     build = Build(size, dtype, capability)
-    found = (*SCAN.programs(build), *STEPPER.programs(build), _ORDER, _RELAY)
+    found = (*SCAN.programs(build), *STEPPER.programs(build), _chain(size, False), _chain(size, True), _ORDER, _RELAY)
     if capability >= TILE.oldest_gpu and TILE.supports(size, dtype):
-        found = (*TILE.programs(build), *found, _chain(size, False), _chain(size, True))
+        found = (*TILE.programs(build), *found)
     return tuple(dict.fromkeys(found))
 
 
@@ -144,7 +146,9 @@ class Planner:
     def divide(self, program: Program, summary: Program | None = None) -> None:
         """Cut sequences into segments if `program` would otherwise leave the GPU idle, and order a packed batch."""
         problem = self.problem
-        if self.family.splits:
+        if problem.kernel != SCAN.name:  # which promises a sequence the same bits in any batch
+            if self.family.fills_alone:
+                program, summary = program._replace(resident_blocks=1), summary and summary._replace(resident_blocks=1)
             self.split = choose_split(problem, self.device, program, summary, stepped=bool(self.longest_stepped))
         if stretches := self.split.split_jobs * self.split.stretches:
             self.share(*self.reserve(segments=stretches * problem.heads * 2 * problem.size**2 * 4))
@@ -154,10 +158,12 @@ class Planner:
 
     def sweep(self, passes: Sequence[Program], adjoint: bool = False) -> None:
         """Take each of `passes` over all tokens: in segments, or as a relay, where that is faster."""
+        shared = self.places
         self.start_segments(passes, adjoint)
         for program in passes:
             split, places = self.start_relay(program)
             self.launch_jobs(program, self.swept_jobs(split), split, *places)
+        self.places = shared  # another sweep has its own segments and schedule
 
     def start_segments(self, passes: Sequence[Program], adjoint: bool) -> None:
         """If segments pay, find the state from which each starts."""
@@ -202,7 +208,7 @@ class Planner:
             self.share(*self.reserve(x=kept["u"]))
         if recomputes:
             self.share(*self.reserve(**kept))
-            passes = (self.family.forward(self.build), *passes)
+            self.sweep([self.family.forward(self.build)])
         self.sweep(passes, adjoint=True)
 
     def use_saved(self) -> bool:

@@ -15,6 +15,7 @@ WARPGROUP = 128
 
 class Scan(Family):
     name, product_dtype, kept_width = "scan", "float32", 4
+    fills_alone = True
 
     def forward(self, build: Build, serving: bool = False, saving: bool = False, alone: bool = False) -> Program:
         return _sweep(build, serving=serving)
@@ -36,8 +37,8 @@ class Scan(Family):
         return _sweep(build, adjoint=True), keys
 
     def summary(self, build: Build, adjoint: bool) -> Program:
-        sweep = _sweep(build, adjoint=adjoint)
-        return sweep._replace(slices=2 * sweep.slices)  # the same kernel, with as many blocks again for M
+        sweep = _sweep(build, adjoint=adjoint, summary=True)
+        return sweep._replace(slices=2 * sweep.slices)  # as many blocks again for M
 
     def history(self, build: Build) -> Program:
         return _sweep(build, history=True)
@@ -68,15 +69,16 @@ def _staged(name: str, build: Build, stage_floats: int, resident: int, **constan
     return build.program(name, *launch, **_constants(build.size, stages), **constants)
 
 
-def _sweep(build: Build, *, adjoint: bool = False, history: bool = False, serving: bool = False) -> Program:
+def _sweep(
+    build: Build, *, adjoint: bool = False, summary: bool = False, history: bool = False, serving: bool = False
+) -> Program:
     padded, _, owned = layout(build.size)
     key_rows = 5 * _CHUNK * padded  # r, d, k, a and b
-    value_rows = 2 * _CHUNK * owned  # v and u, or their gradients
+    value_rows = _CHUNK * owned  # v or dy, and as many for u or x
     outputs = _TEAM * (_CHUNK * owned + 16)  # each member's part, padded
-    floats = key_rows + value_rows + outputs
-    return _staged(
-        "scan_sweep", build, floats, 2 if padded <= 64 else 1, ADJOINT=adjoint, HISTORY=history, SERVING=serving
-    )
+    floats = key_rows + value_rows + (0 if summary else value_rows + outputs)
+    constants = {"ADJOINT": adjoint, "SUMMARY": summary, "HISTORY": history, "SERVING": serving}
+    return _staged("scan_sweep", build, floats, 2 if padded <= 64 else 1, **constants)
 
 
 SCAN = Scan()

@@ -64,8 +64,12 @@ def choose_split(problem: Problem, device: Device, program: Program, summary: Pr
     segment = _whole_windows(max(even_share, shortest))
     # Segments pay once they more than make up for the second pass, in which blocks also share their multiprocessors.
     longest = segment * (2 + program.resident_blocks // 2) if summary else segment
-    if summary and _halves_pay(problem, program, summary):
-        longest = min(longest, segment * 3 // 2 + _HALVING_TOKENS)
+    if summary and program.resident_blocks == 1:
+        cheap = _is_cheap(summary, program)
+        if cheap and not problem.packed:  # halves save half a pass, and cost a summary of a quarter in two stretches
+            longest = min(longest, segment * 3 // 2 + _HALVING_TOKENS)
+        if problem.packed and not cheap:  # sequences of barely three segments might fill the GPU with summaries
+            longest = segment * 5 // 2
     # Stepped sequences leave idle blocks, which pass beside a whole sequence but must wait for its segments.
     longest += stepped * _IDLE_TOKENS * problem.sequences // parallel_jobs
     if problem.length <= longest:
@@ -80,13 +84,9 @@ def choose_split(problem: Problem, device: Device, program: Program, summary: Pr
     return Split(longest, segment, whole_segments + sequences, whole_segments + long_sequences, stretches)
 
 
-def _halves_pay(problem: Problem, program: Program, summary: Program) -> bool:
-    """Halves save half a pass, and cost a summary of a quarter in two stretches side by side.
-
-    That gains nothing in a wide head's forward pass, whose summary takes twice its blocks.
-    """
-    cheap = summary.slices == program.slices or dict(summary.defines)["ADJOINT"]
-    return bool(cheap) and program.resident_blocks == 1 and not problem.packed
+def _is_cheap(summary: Program, program: Program) -> bool:
+    """In the forward pass of the scan or of a wide head it is not, since it takes twice the blocks."""
+    return summary.slices == program.slices or bool(dict(summary.defines)["ADJOINT"])
 
 
 def _choose_stretches(problem: Problem, device: Device, summary: Program, segment: int) -> int:

@@ -35,7 +35,7 @@ _PLAIN = Io()
 
 class Tile(Family):
     name, product_dtype, kept_width = "tile", "bfloat16", 2
-    oldest_gpu, splits = 80, True
+    oldest_gpu = 80
 
     def supports(self, size: int, dtype: str) -> bool:
         return dtype in ("bfloat16", "float16") and size in TILE_HEAD_SIZES
