@@ -218,7 +218,12 @@ struct Block {
 #else
     Fragment upright = TRANSPOSED ? transpose(m) : m;
     UNROLL
-    for (int i = 0; i < 4; i++) reinterpret_cast<u32&>(stored(row_of(2 * i), column_of(2 * i))) = upright.x[i];
+    for (int i = 0; i < 4; i++) {
+      // Eight rows on, the swizzle is the same. Saying so halves the registers that hold these addresses.
+      u16* place = rotates ? &stored(row_of(2 * i), column_of(2 * i))
+                           : &stored(row_of(0), column_of(2 * i)) + tile_offset<WIDTH>(row_in_lane(2 * i), 0);
+      *reinterpret_cast<u32*>(place) = upright.x[i];
+    }
 #endif
   }
 

@@ -11,6 +11,9 @@ import torch
 from wkv7cupy._cuda import launch, runtime
 from wkv7cupy._cuda.copy import PROGRAM as COPY
 from wkv7cupy._cuda.program import ELEMENT_TYPES, KERNELS
+from wkv7cupy._operators.time_mix.fused import FUSED
+from wkv7cupy._operators.wkv7.family import Build
+from wkv7cupy._operators.wkv7.tile import TILE
 from wkv7cupy._precompile import programs
 from wkv7cupy.nn._kernels import light
 
@@ -48,6 +51,12 @@ def test_shared_memory_suffices_at_every_head_size_for_as_many_blocks_as_the_pla
 )
 def test_every_program_compiles_and_fits(wheel, capability, size, dtype):
     check_all(wheel, capability, size, [*filter(is_distinct, programs(size, dtype, capability)), COPY])
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(86, "bfloat16"), (89, "float16")])
+def test_the_backward_pass_at_head_size_64_fits_the_commonest_gpus(capability, dtype):
+    build = Build(64, dtype, capability)
+    check_all(nvrtc.CURRENT, capability, 64, [*TILE.backward(build, alone=False), *FUSED.backward(build, alone=False)])
 
 
 def is_distinct(program):
