@@ -196,13 +196,6 @@ DEVICE u32 pack_f16_toward_zero(float first, float second) {
 
 #if CAPABILITY >= 80
 
-// Good to 11 bits.
-DEVICE float rough_tanh(float x) {
-  float y;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 DEVICE u32 pack_bf16(float first, float second) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));

@@ -71,24 +71,15 @@ DEVICE Channels without_padding(const Channels& p) {
   return channelwise([&](int i) { return N == LANES * SPAN || first_channel() + i < N ? p.x[i] : 0; });
 }
 
-// σ(bias + x)
+// σ(bias + x). Not by `tanh.approx`, whose error is absolute: a key can be proportional to a gate that is nearly shut.
 DEVICE Channels sigmoid(const Channels& bias, const Channels& x) {
   return channelwise([&](int i) { return fast_reciprocal(1 + fast_exp2(fmaf(x.x[i], -LOG2_E, bias.x[i] * -LOG2_E))); });
-}
-
-// The same for a gate, whose error does not compound as a decay's does. The tile kernels round more than this anyway.
-DEVICE Channels gate_of(const Channels& bias, const Channels& x) {
-#if ROUGH_GATES
-  return channelwise([&](int i) { return fmaf(rough_tanh(0.5f * (x.x[i] + bias.x[i])), 0.5f, 0.5f); });
-#else
-  return sigmoid(bias, x);
-#endif
 }
 
 DEVICE Channels log_decay(const Channels& w, const Weights& W) { return -LOGIT_SCALE * sigmoid(W.w0, w); }
 
 DEVICE Channels mixed_value(const Channels& v, const Channels& v_first, const Channels& v_gate, const Weights& W) {
-  return v + (v_first - v) * gate_of(W.v0, v_gate);
+  return v + (v_first - v) * sigmoid(W.v0, v_gate);
 }
 
 struct Keys {
@@ -98,7 +89,7 @@ struct Keys {
   DEVICE Keys(const Channels& given, const Channels& rate, const Weights& W) {
     Channels scaled = given * W.k_k;
     inverse_norm = fast_rsqrt(fmaxf(dot(scaled, scaled), 1e-24f));
-    c = gate_of(W.a0, rate);
+    c = sigmoid(W.a0, rate);
     kk = scaled * inverse_norm;
     k = given * growth(W);
   }
@@ -143,9 +134,9 @@ struct ValueGradients {
 
   DEVICE ValueGradients(const Channels& dmixed, const Channels& v, const Channels& v_first, const Channels& v_gate,
                         const Weights& W, Weights& dW) {
-    dv_first = dmixed * gate_of(W.v0, v_gate);
+    dv_first = dmixed * sigmoid(W.v0, v_gate);
     dv = dmixed - dv_first;
-    dv_gate = dv * (v_first - v) * gate_of(W.v0, v_gate);
+    dv_gate = dv * (v_first - v) * sigmoid(W.v0, v_gate);
     dW.v0 += dv_gate;
   }
 };

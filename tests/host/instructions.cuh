@@ -106,9 +106,6 @@ inline float fast_sqrt(float x) { return __builtin_sqrtf(x); }
 
 inline float fast_rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 
-// As poor as the manual allows: cut to 11 bits of fraction.
-inline float rough_tanh(float x) { return as_float(as_bits(__builtin_tanhf(x)) & ~0xfffu); }
-
 float fast_exp2(float x);
 float fast_log2(float x);
 float f16_to_float(u16 bits);

@@ -49,6 +49,16 @@ def test_keys_of_zero_and_a_result_fainter_than_eps(place, variant):
     layer.check(variant.machine(place), x, variant.kernel, eps=1e-3)
 
 
+@over(FUSED[:2])
+@pytest.mark.parametrize("bias", [-9, -6, 6, 9])
+@pytest.mark.parametrize("gate", ["a0", "v0"])
+def test_a_gate_that_is_nearly_shut_or_open_on_every_channel(place, variant, gate, bias):
+    """With k_a = 1 the key is proportional to the rate. Several gradients are, to a gate or to 1 minus it."""
+    x = inputs(variant, 1, 40, 1, state=None)
+    x[gate][...], x["k_a"][...] = bias, 1
+    layer.check(variant.machine(place), x, variant.kernel)
+
+
 @over([TILE, SCAN])
 def test_inference_and_another_order_of_threads_give_the_same_bits(place, variant):
     x, (first, second) = inputs(variant, 2, 70, 2), (variant.machine(place) for _ in range(2))

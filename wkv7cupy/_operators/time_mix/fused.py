@@ -13,7 +13,7 @@ _TILE_BYTES = tile.tile_bytes(_SIZE)
 _WEIGHTS_BYTES = len(WEIGHTS) * _SIZE * 4
 _BONUS_BYTES = 128  # a float for each token, aligned
 _VALUES_BYTES = 6 * _TILE_BYTES  # v for two steps, three inputs that make it, and g
-_BACKWARD = tile.Io("mix", _BONUS_BYTES, _WEIGHTS_BYTES, {"SPAN": 8, "LANES": 8, "ROUGH_GATES": True})
+_BACKWARD = tile.Io("mix", _BONUS_BYTES, _WEIGHTS_BYTES, {"SPAN": 8, "LANES": 8})
 # The sweep's block has the values, so its slots lack their tile.
 _SWEEP = _BACKWARD._replace(slot_bytes=_BONUS_BYTES - _TILE_BYTES, block_bytes=_WEIGHTS_BYTES + _VALUES_BYTES)
 
