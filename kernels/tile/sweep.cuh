@@ -21,6 +21,9 @@ constexpr int CONSUMERS = THREADS / 32 - PRODUCERS;
 constexpr int ROWS = 16 * CONSUMERS, VALUES = ROWS < N ? ROWS : N;
 constexpr int SLICES = (SUMMARY ? 2 * N : N) / ROWS;
 static_assert(!GROUPED || (PRODUCERS % 4 == 0 && CONSUMERS % 4 == 0), "consumers come in aligned groups of four");
+// Beside a wide state, consumers take registers from the producers. Together they keep what the block was given.
+constexpr int PRODUCER_REGISTERS = 120, CONSUMER_REGISTERS = N == 256 ? 192 : 136;
+static_assert(!ASYNC || N < 128 || (PRODUCERS == 1024 / N && CONSUMERS == 8), "the warps that those numbers are for");
 constexpr bool WITH_R = !SUMMARY || ADJOINT, WITH_K = !SUMMARY || !ADJOINT;
 // Beside 256 keys a consumer has no registers for two loops, unless the producers have given up some of theirs.
 constexpr bool STRONG_APART = Format::MAY_BE_STRONG && (N < 256 || ASYNC);
@@ -199,10 +202,10 @@ DEVICE void sweep(const Arguments& call) {
   Sweep<Io> sweep = {call, piece, io, memory, ceil_div(piece.length, CHUNK), piece.slice * ROWS, stretch};
   int warp = warp_index();
   if (warp < PRODUCERS) {
-    if (N == 256) give_up_registers<120>();
+    if (N >= 128) give_up_registers<PRODUCER_REGISTERS>();
     sweep.produce(warp);
   } else {
-    if (N == 256) claim_registers<192>();
+    if (N >= 128) claim_registers<CONSUMER_REGISTERS>();
     sweep.consume(warp - PRODUCERS);
   }
 }

@@ -59,6 +59,11 @@ def test_the_backward_pass_at_head_size_64_fits_the_commonest_gpus(capability, d
     check_all(nvrtc.CURRENT, capability, 64, [*TILE.backward(build, alone=False), *FUSED.backward(build, alone=False)])
 
 
+def test_hoppers_sweeps_have_registers_enough_at_head_size_128():
+    build = Build(128, "float16", 90)
+    check_all(nvrtc.CURRENT, 90, 128, [TILE.forward(build, serving=True, saving=True), TILE.summary(build, True)])
+
+
 def is_distinct(program):
     """A float16 time mix has WKV7's builds again, with another type of result. The plainest few stand for them."""
     defines = dict(program.defines)
