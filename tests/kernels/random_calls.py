@@ -15,6 +15,8 @@ import torch
 from comparing import compare, differentiate, rounding_errors, rounding_time_mix, rounding_wkv7, widened
 from host.variants import FEWEST_FOR_TILES
 from random_decoding import decoding
+from random_sampling import sampling
+from random_training import loss_training, norm_serving, norm_training
 
 import wkv7cupy
 from wkv7cupy._arrays.torch.tensors import Tensors
@@ -316,7 +318,7 @@ def serving(draw):
 CALLS = [training, training, serving, serving, serving, mix_training, mix_training, shift_training]
 
 
-MODEL_CALLS = [decoding]
+MODEL_CALLS = [decoding, decoding, norm_training, norm_serving, loss_training, sampling]
 
 
 def run(rng, calls=CALLS):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._arrays.torch import private
+from ..._arrays.torch.private import constant_to_dynamo, is_plain
 from ..._arrays.torch.tensors import is_unobserved
 from ..._cuda import launch
 from .._kernels import light
@@ -18,10 +18,6 @@ from .._state import State
 from .arrays import Array, Layout, Matrix
 
 MOST_WIDTH, LARGEST_HEAD, OLDEST_GPU = 8192, 64, 80
-
-_FORWARDS: dict[Any, Any] = {
-    kind: kind.forward for kind in (Block, TimeMix, ChannelMix, nn.Linear, nn.LayerNorm, nn.Identity)
-}
 
 
 class Weights(NamedTuple):
@@ -40,7 +36,7 @@ def gather(model: Any, x: Tensor, pool: State) -> Weights | None:
         return None
     if model.width > MOST_WIDTH or model.head_size > LARGEST_HEAD or not _has_tensor_cores(x.get_device()):
         return None
-    if private.has_global_hooks() or not (torch.compiler.is_compiling() or is_unobserved([x])):
+    if not (torch.compiler.is_compiling() or is_unobserved([x])):
         return None
     tensors, epsilons = [], []
     for layer, block in enumerate(model.blocks):
@@ -118,21 +114,19 @@ class Reader:
         return Matrix(name, inputs, outputs, by_row != transposed, transposed, is_copied or not layout.skew)
 
 
-@private.constant_to_dynamo
+@constant_to_dynamo
 def _has_tensor_cores(device: int) -> bool:
     return launch.properties(device).capability >= OLDEST_GPU
 
 
 def _is_plain_block(block: Any, layer: int) -> bool:
-    if not (
-        _is_plain(block, Block) and _is_plain(att := block.att, TimeMix) and _is_plain(ffn := block.ffn, ChannelMix)
-    ):
+    if not (is_plain(block, Block) and is_plain(att := block.att, TimeMix) and is_plain(ffn := block.ffn, ChannelMix)):
         return False
     linear = att.receptance, att.key, att.value, att.output, ffn.key, ffn.value
     return (
         att.kernel == "auto"
         and att.is_first == (layer == 0)
-        and (_is_plain(block.ln0, nn.Identity) if layer else _is_plain_norm(block.ln0))
+        and (is_plain(block.ln0, nn.Identity) if layer else _is_plain_norm(block.ln0))
         and _is_plain_norm(block.ln1)
         and _is_plain_norm(block.ln2)
         and all(_is_plain_linear(each) for each in linear)
@@ -140,13 +134,8 @@ def _is_plain_block(block: Any, layer: int) -> bool:
 
 
 def _is_plain_norm(module: Any) -> bool:
-    return _is_plain(module, nn.LayerNorm) and module.weight is not None and module.bias is not None
+    return is_plain(module, nn.LayerNorm) and module.weight is not None and module.bias is not None
 
 
 def _is_plain_linear(module: Any) -> bool:
-    return _is_plain(module, nn.Linear) and module.bias is None
-
-
-def _is_plain(module: Any, kind: Any) -> bool:
-    is_patched = "forward" in module.__dict__ or kind.forward is not _FORWARDS[kind]
-    return type(module) is kind and not is_patched and not private.has_hooks(module)
+    return is_plain(module, nn.Linear) and module.bias is None
