@@ -69,8 +69,9 @@ DEVICE int poll(const int* counter) { return *static_cast<const volatile int*>(c
 
 DEVICE void fence() { __threadfence(); }
 
-// From sm_90 a kernel may be launched to overlap the one before it in its stream. It starts once all of that one's blocks
-// have let it. Until it has awaited that kernel, it must write nothing, and read nothing that any kernel may still write.
+// From sm_90 a kernel may be launched to overlap the one before it in its stream. It starts once all of that one's
+// blocks have let it. Until it has awaited that kernel, it must write nothing, and read nothing that any kernel may
+// still write.
 
 DEVICE void let_next_kernel_start() {
 #if CAPABILITY >= 90

@@ -2,8 +2,8 @@
 //
 //   sum = residual + update + Σ parts      x = norm(sum)      mixed[m] = x + (previous - x) mix[m]
 //
-// With no pool, mixed[0] is x. A block takes a sequence, and a thread eight channels. Its time is that of one load after
-// the kernel before has ended, so it asks for all else before.
+// With no pool, mixed[0] is x. A block takes a sequence, and a thread eight channels. Its time is that of one load
+// after the kernel before has ended, so it asks for all else before.
 #include "common/batch.cuh"
 #include "common/channels.cuh"
 #include "model/row.cuh"
@@ -68,7 +68,8 @@ KERNEL(THREADS, 1) decode_norm(const Norm call) {
   Channels change = widen(previous) - x + fault;
   UNROLL
   for (int m = 0; m < MOST_MIXES; m++) {
-    if (call.mixed[m]) store_channels(call.mixed[m] + at, live ? x + change * widen(mix[m]) : Channels{}, count, IN_RUNS);
+    if (call.mixed[m])
+      store_channels(call.mixed[m] + at, live ? x + change * widen(mix[m]) : Channels{}, count, IN_RUNS);
   }
   if (in_pool && u64(target) < call.pool_size && (live || target != slot)) {
     store_channels(pool + target * call.pool_stride, live ? x : widen(previous), count, IN_RUNS);

@@ -3,12 +3,13 @@
 // A block takes 64 outputs, a span of the inputs and 8 TILES sequences. Its warps take units (decode/unit.cuh) in turn,
 // each through a ring of STAGES that it fills before it waits for the kernel before. They then add their sums in order.
 //
-// For up to SPARSE sequences, a warp first lists the inputs that are not zero for all, and fetches only their rows.
+// For up to SPARSE sequences, a warp first lists the inputs that are not zero in all of them, and fetches only their
+// rows.
 #include "decode/unit.cuh"
 
 constexpr int WARPS = THREADS / 32, SEQUENCES = 8 * TILES, JOBS = 7;
-constexpr int MOST_LISTED = 1024;
-static_assert(SPAN == 8 && (!SPARSE || TILES == 1), "a lane has eight outputs");
+constexpr int ROUNDS = (LONGEST_SPAN / WARPS + 255) / 256, MOST_LISTED = 256 * ROUNDS;
+static_assert(SPAN <= 4 && (!SPARSE || TILES == 1), "a thread finishes neighbouring outputs");
 
 enum class Ending : int { plain, tanh, sigmoid, squared_relu, parts };
 
@@ -28,10 +29,10 @@ struct Products {
 struct WarpMemory {
   union {
     Unit ring[STAGES];
-    Vector<float, 4> sums[2 * TILES][2][32];  // by a lane's sequence, half of its outputs, and lane
+    SumRow sums[SEQUENCES];
   };
 #if SPARSE
-  u16 listed[MOST_LISTED];
+  Element listed[1 + SPARSE][MOST_LISTED];  // the inputs' numbers, and then each sequence's values
 #endif
 };
 
@@ -54,16 +55,15 @@ struct EveryInput {
   int first, units;
 
   DEVICE EveryInput(const Work& work, WarpMemory&, int warp)
-      : work(work),
-        first(work.begin + warp * UNIT),
-        units(ceil_div(max(work.end - first, 0), WARPS * UNIT)) {}
+      : work(work), first(work.begin + warp * UNIT), units(ceil_div(max(work.end - first, 0), WARPS * UNIT)) {}
 
   DEVICE int start(int unit) const { return first + unit * WARPS * UNIT; }
 
   DEVICE void fetch(Unit& to, int unit) const { to.fetch(work.matrix, work.first_output, start(unit), work.end); }
 
   DEVICE UnitInputs load(int unit, int sequence) const {
-    return UnitInputs::load(work.inputs_of(sequence) + start(unit), sequence < work.sequences ? work.end - start(unit) : 0);
+    return UnitInputs::load(work.inputs_of(sequence) + start(unit),
+                            sequence < work.sequences ? work.end - start(unit) : 0);
   }
 };
 
@@ -72,62 +72,58 @@ struct EveryInput {
 // The same, of the listed inputs alone. The matrix lies by input.
 struct ActiveInputs {
   const Work& work;
-  u16* listed;
+  Element (*listed)[MOST_LISTED];
   int count = 0, units;
 
   DEVICE ActiveInputs(const Work& work, WarpMemory& memory, int warp) : work(work), listed(memory.listed) {
-    constexpr int ROUNDS = MOST_LISTED / 256;
     auto first = [&](int round) { return ((round * 4 + lane_index() / 8) * WARPS + warp) * UNIT + own_column(); };
-    Eight any[ROUNDS] = {};
+    Eight x[ROUNDS][SPARSE];
     UNROLL
-    for (int i = 0; i < SPARSE * ROUNDS; i++) {
-      int sequence = i / ROUNDS, input = work.begin + first(i % ROUNDS);
-      Eight x = load_eight(work.inputs_of(sequence) + input, sequence < work.sequences ? work.end - input : 0);
-      UNROLL
-      for (int word = 0; word < 4; word++) any[i % ROUNDS].words.x[word] |= x.words.x[word];
+    for (int i = 0; i < ROUNDS * SPARSE; i++) {
+      int round = i / SPARSE, sequence = i % SPARSE, input = work.begin + first(round);
+      x[round][sequence] =
+          load_eight(work.inputs_of(sequence) + input, sequence < work.sequences ? work.end - input : 0);
     }
     UNROLL
     for (int round = 0; round < ROUNDS; round++) {
       if (round * 256 * WARPS >= work.end - work.begin) break;
       UNROLL
-      for (int i = 0; i < 8; i++) {
-        bool active = any[round].element(i).bits;
-        u32 lanes = vote(active);
-        if (active) listed[count + count_ones(lanes & ((1u << lane_index()) - 1))] = first(round) + i;
-        count += count_ones(lanes);
-      }
+      for (int i = 0; i < 8; i++) list(first(round) + i, [&](int sequence) { return x[round][sequence].element(i); });
     }
     units = ceil_div(count, UNIT);
+    if (int at = count + lane_index(); at < (count + 7) / 8 * 8) {  // values are read eight at a time
+      UNROLL
+      for (int row = 1; row <= SPARSE; row++) listed[row][at] = {};
+    }
     sync_warp();
   }
 
-  // Calls f(i, input, whether there is one) for eight entries of the list.
-  template <class F>
-  DEVICE void each_of_eight(int first, F f) const {
-    Eight entries = Eight::load(reinterpret_cast<const Element*>(listed + first));
+  // The whole warp must ask, each lane for an input of its own.
+  template <class Value>
+  DEVICE void list(u16 input, Value value_in) {
+    bool active = false;
     UNROLL
-    for (int i = 0; i < 8; i++) f(i, work.begin + entries.element(i).bits, first + i < count);
+    for (int sequence = 0; sequence < SPARSE; sequence++) active |= value_in(sequence).bits;
+    u32 lanes = vote(active), at = count + count_ones(lanes & ((1u << lane_index()) - 1));
+    count += count_ones(lanes);
+    UNROLL
+    for (int row = 0; row <= SPARSE; row++) {
+      if (active) listed[row][at] = row ? value_in(row - 1) : Element{input};
+    }
   }
 
   DEVICE void fetch(Unit& to, int unit) const {
-    int output = work.first_output + own_column(), outputs = work.matrix.outputs;
+    int output = work.first_output + own_column(), outputs = work.matrix.outputs, first = unit * UNIT + own_row();
+    const Element* column = work.matrix.weight + i64(work.begin) * outputs + output;
+    auto inputs = Stored<Element, OWN_ROWS>::load(listed[0] + first);
     UNROLL
-    for (int row = 0; row < OWN_ROWS; row += 8) {
-      each_of_eight(unit * UNIT + own_row() + row, [&](int i, int input, bool real) {
-        to.fetch_run(row + i, work.matrix.weight + i64(input) * outputs + output, real ? outputs - output : 0);
-      });
+    for (int i = 0; i < OWN_ROWS; i++) {
+      to.fetch_run(i, column + i64(inputs.element(i).bits) * outputs, first + i < count ? outputs - output : 0);
     }
   }
 
   DEVICE UnitInputs load(int unit, int sequence) const {
-    UnitInputs x = {};
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      each_of_eight(unit * UNIT + own_input(half), [&](int i, int input, bool real) {
-        x.halves[half].insert(i, real && sequence < work.sequences ? work.inputs_of(sequence)[input] : Element{});
-      });
-    }
-    return x;
+    return UnitInputs::load(listed[1 + sequence % SPARSE] + unit * UNIT, sequence < SPARSE ? count - unit * UNIT : 0);
   }
 };
 
@@ -136,8 +132,14 @@ using Inputs = ActiveInputs;
 using Inputs = EveryInput;
 #endif
 
+// If the next kernel started sooner, its weights would hold up the small loads that everything waits for.
+DEVICE void take_turn() {
+  await_previous_kernel();
+  let_next_kernel_start();
+}
+
 DEVICE void multiply(const Work& work, WarpMemory& memory, int warp, Sums (&sums)[TILES]) {
-  if (SPARSE) await_previous_kernel();
+  if (SPARSE) take_turn();
   Inputs inputs(work, memory, warp);
   auto fetch = [&](int stage, int unit) {
     if (unit < inputs.units) inputs.fetch(memory.ring[stage], unit);
@@ -152,7 +154,7 @@ DEVICE void multiply(const Work& work, WarpMemory& memory, int warp, Sums (&sums
   };
   UNROLL
   for (int stage = 0; stage < STAGES; stage++) fetch(stage, stage);
-  if (!SPARSE) await_previous_kernel();
+  if (!SPARSE) take_turn();
   UNROLL
   for (int stage = 0; stage < STAGES; stage++) load(stage, stage);
   ROLLED
@@ -168,21 +170,15 @@ DEVICE void multiply(const Work& work, WarpMemory& memory, int warp, Sums (&sums
   }
 }
 
-DEVICE float activated(float y, Ending ending) {
+DEVICE Channels activated(const Channels& y, Ending ending) {
   auto sigmoid = [](float z) { return fast_reciprocal(1 + fast_exp2(-1.442695041f * z)); };
-  if (ending == Ending::tanh) return fabsf(y) < 0.02f ? y - y * y * y * (1.f / 3) : 2 * sigmoid(2 * y) - 1;
-  if (ending == Ending::sigmoid) return sigmoid(y);
-  return ending != Ending::squared_relu ? y : y <= 0 ? 0 : y * y;
-}
-
-DEVICE void write(const Job& job, i64 at, int count, const Channels& y) {
-  if (job.ending == Ending::parts) return store_channels(static_cast<float*>(job.y) + at, y, count, IN_RUNS);
-  Channels result = channelwise([&](int i) { return activated(y.x[i], job.ending); });
-  store_channels(static_cast<Element*>(job.y) + at, result, count, IN_RUNS);
+  auto tanh = [&](float z) { return fabsf(z) < 0.02f ? z - z * z * z * (1.f / 3) : 2 * sigmoid(2 * z) - 1; };
+  if (ending == Ending::plain) return y;
+  if (ending == Ending::squared_relu) return channelwise([&](int i) { return y.x[i] <= 0 ? 0 : y.x[i] * y.x[i]; });
+  return channelwise([&](int i) { return ending == Ending::tanh ? tanh(y.x[i]) : sigmoid(y.x[i]); });
 }
 
 KERNEL(THREADS, RESIDENT_BLOCKS) decode_products(const Products call) {
-  let_next_kernel_start();
   int index = 0, block = block_index();
   UNROLL
   for (int i = 0; i < JOBS - 1; i++) index += block >= call.jobs[i].end_block;
@@ -194,34 +190,36 @@ KERNEL(THREADS, RESIDENT_BLOCKS) decode_products(const Products call) {
   int first_sequence = u32(block) % groups * SEQUENCES, part = u32(block) / groups / across;
   Work work = {job.matrix,
                job.x + i64(first_sequence) * job.matrix.inputs,
-               call.sequences - first_sequence,
+               min(call.sequences - first_sequence, SEQUENCES),
                int(u32(block) / groups % across * UNIT),
                part * job.span,
                min((part + 1) * job.span, job.matrix.inputs)};
   Shared& memory = shared<Shared>();
-  int warp = warp_index(), lane = lane_index();
+  int warp = warp_index();
   Sums sums[TILES] = {};
   multiply(work, memory.of_warp[warp], warp, sums);
 
-  // A lane has two sequences of each tile. The warps take those in turn.
-  auto sequence_of = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
   UNROLL
-  for (int i = 0; i < 4 * TILES; i++) {
-    auto sum = [&](int j) { return sums[i / 4].of(i / 2 % 2, i % 2 * 4 + j); };
-    if (sequence_of(i / 2) < work.sequences) memory.of_warp[warp].sums[i / 2][i % 2][lane] = {{sum(0), sum(1), sum(2), sum(3)}};
+  for (int i = 0; i < 2 * TILES; i++) {
+    int sequence = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+    if (sequence < work.sequences) memory.of_warp[warp].sums[sequence].store(sums[i / 2], i % 2);
   }
   sync_block();
-  UNROLL
-  for (int first = 0; first < 2 * TILES; first += WARPS) {
-    int i = first + warp, output = work.first_output + own_output();
-    if (i >= 2 * TILES || sequence_of(i) >= work.sequences) return;
+
+  constexpr int ACROSS = UNIT / SPAN;
+  int place = u32(thread_index()) % ACROSS * SPAN, output = work.first_output + SumRow::output_at(place);
+  ROLLED
+  for (int sequence = u32(thread_index()) / ACROSS; sequence < work.sequences; sequence += THREADS / ACROSS) {
     Channels y = {};
     UNROLL
-    for (const WarpMemory& each : memory.of_warp) {
-      Vector<float, 4> halves[2] = {each.sums[i][0][lane], each.sums[i][1][lane]};
-      y += channelwise([&](int j) { return halves[j / 4].x[j % 4]; });
+    for (int other = 0; other < WARPS; other++)
+      y += load_channels(memory.of_warp[other].sums[sequence].places + place, SPAN, true);
+    i64 at = (i64(part) * call.sequences + first_sequence + sequence) * job.matrix.outputs + output;
+    int count = job.matrix.outputs - output;
+    if (job.ending == Ending::parts) {
+      store_channels(static_cast<float*>(job.y) + at, y, count, IN_RUNS);
+    } else {
+      store_channels(static_cast<Element*>(job.y) + at, activated(y, job.ending), count, IN_RUNS);
     }
-    i64 row = i64(part) * call.sequences + first_sequence + sequence_of(i);
-    write(job, row * job.matrix.outputs + output, job.matrix.outputs - output, y);
   }
 }

@@ -4,7 +4,8 @@
 // have only so many requests under way, however small they are.
 //
 // The weights are the 16-row operand of `mma`, so eight sequences cost what one does. Any order of inputs or outputs
-// gives the same sums, so lane 4 g + t simply takes outputs 8 g to 8 g + 7, and 8 t to 8 t + 7 of each half of the inputs.
+// gives the same sums, so lane 4 g + t simply takes outputs 8 g to 8 g + 7, and 8 t to 8 t + 7 of each half of the
+// inputs.
 //
 // Unless IN_RUNS, eight neighbours may begin at any element, and are moved one by one.
 #pragma once
@@ -52,16 +53,34 @@ struct Sums {
   DEVICE float of(int second_sequence, int output) const { return pairs[output / 2][output % 2 * 2 + second_sequence]; }
 };
 
+// A warp's sums in shared memory, for one sequence. The order and the padding let its stores cover all banks.
+struct alignas(16) SumRow {
+  float places[UNIT + 4];
+
+  DEVICE static int output_at(u32 place) { return place % 32 / 4 * 8 + place / 32 * 4 + place % 4; }
+
+  DEVICE void store(const Sums& sums, int second_sequence) {
+    UNROLL
+    for (int first = 0; first < 8; first += 4) {
+      auto sum = [&](int j) { return sums.of(second_sequence, first + j); };
+      vector_at<4>(places + 8 * first + own_output() / 2) = {{sum(0), sum(1), sum(2), sum(3)}};
+    }
+  }
+};
+
 struct Unit {
   Eight runs[UNIT][8];
 
-  // Permuted, so that a warp's reads cover all banks either way.
-  DEVICE Eight& run(u32 row, u32 column) { return runs[row][column / 8 ^ (row / 8 % 2 * 4 + row / 16 % 2 * 2)]; }
+  // In row i of the eight from `top` on. Those are permuted alike, so that a warp's reads cover all banks either way.
+  DEVICE Eight& run(u32 top, int i, u32 column) {
+    return runs[top + i][column / 8 ^ (top / 8 % 2 * 4 + top / 16 % 2 * 2)];
+  }
 
   // Starts to fetch the lane's run of its row i, from `count` elements at `first`.
   DEVICE void fetch_run(int i, const Element* first, int count) {
-    if (IN_RUNS) return copy_async(&run(own_row() + i, own_column()), first, count > 0);
-    run(own_row() + i, own_column()) = load_eight(first, count);
+    Eight& to = run(own_row() + i / 8 * 8, i % 8, own_column());
+    if (IN_RUNS) return copy_async(&to, first, count > 0);
+    to = load_eight(first, count);
   }
 
   // Inputs from `end` on are zeros.
@@ -78,9 +97,12 @@ struct Unit {
   template <int COUNT>
   DEVICE void multiply(const UnitInputs (&x)[COUNT], bool by_input, Sums (&sums)[COUNT]) {
     sync_warp();
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      by_input ? multiply_half<true>(half, x, sums) : multiply_half<false>(half, x, sums);
+    if (by_input) {
+      multiply_half<true>(0, x, sums);
+      multiply_half<true>(1, x, sums);
+    } else {
+      multiply_half<false>(0, x, sums);
+      multiply_half<false>(1, x, sums);
     }
     sync_warp();
   }
@@ -90,7 +112,7 @@ struct Unit {
     Eight w[8];
     UNROLL
     for (int i = 0; i < 8; i++) {
-      w[i] = BY_INPUT ? run(own_input(half) + i, own_output()) : run(own_output() + i, own_input(half));
+      w[i] = BY_INPUT ? run(own_input(half), i, own_output()) : run(own_output(), i, own_input(half));
     }
     // An output's weights for inputs 2 p and 2 p + 1.
     auto pair = [&](int output, int p) {

@@ -23,17 +23,16 @@ struct Io {
 
   static constexpr bool LOADS_TWO_AT_ONCE = false;
 
-  // The results of the low-rank projections are loaded only if they have been `projected`.
-  DEVICE void load_tokens(const Token& token, Loaded& loaded, bool projected = true) const {
+  DEVICE void load_tokens(const Token& token, Loaded& loaded) const {
     loaded.r = token.load(call.r);
-    loaded.w = token.load(call.w, projected);
+    loaded.w = token.load(call.w);
     loaded.k = token.load(call.k);
     loaded.v = token.load(call.v);
-    loaded.rate = token.load(call.rate, projected);
-    loaded.g = token.load(call.g, projected);
+    loaded.rate = token.load(call.rate);
+    loaded.g = token.load(call.g);
     if (call.v_first) {
       loaded.v_first = token.load(call.v_first);
-      loaded.v_gate = token.load(call.v_gate, projected);
+      loaded.v_gate = token.load(call.v_gate);
     }
   }
 

@@ -71,14 +71,13 @@ def check(place, model, count, pool=None, capability=90, multiprocessors=16, vie
 def test_a_step_is_the_models_own(place, dtype, count, capability, laid_out):
     model = aligned_model(dtype)
     launched = check(place, model.lay_out_for_decoding() if laid_out else model, count, capability=capability)
-    folded = place == "gpu" or count <= 8
-    layer = ["norm", *["products"] * (2 - folded), "step", "products", "norm", "products", "products"]
+    layer = ["norm", "products", "products", "step", "products", "norm", "products", "products"]
     assert names(launched) == ["norm", *layer, *layer, "norm", "products"]
     assert [program.overlaps for program in launched] == [False] + [True] * (len(launched) - 1)
 
 
 @on_the_host_and_the_gpu
-@pytest.mark.parametrize(("count", "most_low_rank"), [(35, 512), (35, 32)])
+@pytest.mark.parametrize(("count", "most_low_rank"), [(67, 512), (67, 64)])
 def test_many_sequences_take_cublas(place, count, most_low_rank):
     with mock.patch.object(products, "MOST_LOW_RANK_SEQUENCES", most_low_rank):
         launched = check(place, aligned_model(BRAIN, 64, 96), count, multiprocessors=1)
@@ -86,12 +85,12 @@ def test_many_sequences_take_cublas(place, count, most_low_rank):
 
 
 @on_the_host_and_the_gpu
-@pytest.mark.parametrize("multiprocessors", [1, 16])
-def test_odd_widths_ranks_and_strides(place, multiprocessors):
+@pytest.mark.parametrize("count", [3, 34])
+def test_odd_widths_ranks_and_strides(place, count):
     model = random_model(dtype=HALF, width=21, layers=2, head_size=7).lay_out_for_decoding()
     att = model.blocks[1].att
     att.w2.data, att.g1.data = att.w2.T.contiguous().T, att.g1.repeat(1, 2)[:, :7]
-    check(place, model, 3, multiprocessors=multiprocessors)
+    check(place, model, count)
 
 
 @on_the_host_and_the_gpu
@@ -230,7 +229,7 @@ def test_it_compiles_whole(place, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [1, 3, 16, 40])
+@pytest.mark.parametrize("count", [1, 3, 16, 80])
 def test_replays_give_the_bits_of_steps_that_do_not_overlap(count):
     model = aligned_model(BRAIN, 2048, 8192).cuda().lay_out_for_decoding()
     start = random_tokens(count, 1, device="cuda")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from itertools import chain
-from operator import is_
 from typing import Any
 
 import torch
@@ -36,9 +35,11 @@ class Snapshot:
         self.key: Hashable = (*map(_described, self._values), _precision()) if is_known else None
 
     def is_current(self) -> bool:
-        """Quick enough to ask at every token. It holds the old values, so no new one can take their place in memory."""
-        values = list(chain.from_iterable(self._containers))
-        is_same = len(values) == len(self._values) and all(map(is_, values, self._values))
+        """Quick enough to ask at every token."""
+        try:
+            is_same = list(chain.from_iterable(self._containers)) == self._values  # which tries identity first
+        except (RuntimeError, ValueError):  # an array has been replaced
+            return False
         return is_same and self._locate() == self._addresses and not private.has_global_hooks()
 
     def _locate(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""`advance` for one token a sequence, as a chain of seven or eight small kernels a layer (kernels/decode/)."""
+"""`advance` for one token a sequence, as a chain of eight small kernels a layer (kernels/decode/)."""
 
 from __future__ import annotations
 

@@ -13,21 +13,23 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core.indices import check_pool_strides
+from ..._core.plan import ceil_div
 from ..._cuda.arguments import Bound
 from ..._cuda.device import Device
-from ..._cuda.program import Program
+from ..._cuda.program import Program, program
 from ..._operators.time_mix import plan as time_mix
 from ..._operators.time_mix import problem as mix
+from ..._operators.time_mix.fused import FUSED_STEPPER
 from ..._operators.wkv7.family import Build
 from .._kernels import light
-from . import builds, products
-from .arrays import NO_MATRIX, Array, Layout, Matrix, bind
+from . import products
+from .arrays import Array, Layout, Matrix, bind
 from .products import Ending, Multiplier, Product
 from .weights import LARGEST_HEAD, MOST_WIDTH, OLDEST_GPU, Layer, Reader
 
 # What each low-rank projection gives, the blend that it takes, and what lies between its halves.
 _LOW_RANK = (("w", 1, Ending.TANH), ("rate", 4, Ending.PLAIN), ("g", 5, Ending.SIGMOID), ("v_gate", 3, Ending.PLAIN))
-FOLD = 1.0
+_STEPPER = FUSED_STEPPER._replace(name="decode_step", tokens=1)
 
 
 class Problem(NamedTuple):
@@ -55,11 +57,9 @@ def chain(problem: Problem, device: Device) -> Chain:
     take.check_path([head], head.outputs)
 
     planner.begin(ln0, problem.epsilons[-2])
-    needed = [planner.units(layer) for layer in layers]
-    units = all(needed) * max(needed)  # one build for all layers
     for i, layer in enumerate(layers):
         ln1_eps, ln_x_eps, ln2_eps = problem.epsilons[3 * i : 3 * i + 3]
-        planner.time_mix(i, layer, ln1_eps, ln_x_eps, units)
+        planner.time_mix(i, layer, ln1_eps, ln_x_eps)
         planner.channel_mix(i, layer, ln2_eps)
     planner.end(ln_out, problem.epsilons[-1], head)
     return Chain(planner.links, planner.buffers, take.copied)
@@ -71,11 +71,18 @@ def programs(sizes: light.Sizes) -> Iterator[Program]:
     if sizes.width > MOST_WIDTH or sizes.head_size > LARGEST_HEAD:
         return
     yield from products.programs(sizes)
-    yield from (builds.norm(sizes.dtype, sizes.width, not sizes.width % 8, overlaps) for overlaps in (False, True))
+    yield from (_norm(sizes.dtype, sizes.width, not sizes.width % 8, overlaps) for overlaps in (False, True))
     build = Build(sizes.head_size, light.name_of(sizes.dtype), sizes.capability)
-    in_runs = not any(size % 8 for size in (sizes.head_size, *sizes.ranks))
-    for units in {0, builds.units_in_step(sizes.capability, sizes.ranks)}:
-        yield from (builds.step(build, pool, False, units, in_runs) for pool in light.ELEMENTS)
+    yield from (_step(build, pool, False) for pool in light.ELEMENTS)
+
+
+def _norm(dtype: torch.dtype, width: int, in_runs: bool, overlaps: bool) -> Program:
+    warps, constants = ceil_div(width, 32 * 8), {"ELEMENT": light.ELEMENTS[dtype], "SPAN": 8, "IN_RUNS": in_runs}
+    return program("decode_norm", 32 * warps, 2 * 4 * warps, **constants)._replace(overlaps=overlaps)
+
+
+def _step(build: Build, pool: torch.dtype, transposed: bool) -> Program:
+    return _STEPPER.program(build, light.name_of(pool), transposed)._replace(overlaps=True)
 
 
 class _Planner:
@@ -97,7 +104,7 @@ class _Planner:
         self.norm(ln0, eps, [update := self.buffer("update")])
         self.terms = {"update": update, "sum": self.residual}
 
-    def time_mix(self, layer: int, W: Layer, ln1_eps: float, ln_x_eps: float, units: int) -> None:
+    def time_mix(self, layer: int, W: Layer, ln1_eps: float, ln_x_eps: float) -> None:
         self.norm(W.ln1, ln1_eps, self.mixed, W.blends, self.pool("att_last", layer))
         tokens = {"r": self.buffer("r"), "k": self.buffer("k"), "v": self.buffer("v" if layer else "v_first")}
         down, up = [], []
@@ -106,11 +113,10 @@ class _Planner:
             up.append(Product(down[-1].y, second, self.buffer(name)))
         large = [Product(self.mixed[m], matrix, y) for m, matrix, y in zip((0, 2, 3), W.linear, tokens.values())]
         self.links += self.multiplier.links(*large, low_rank=down)
-        if not units:
-            self.links += self.multiplier.links(low_rank=up)
-            tokens |= {name: each.y for (name, *_), each in zip(_LOW_RANK, up)}
+        self.links += self.multiplier.links(low_rank=up)
+        tokens |= {name: each.y for (name, *_), each in zip(_LOW_RANK, up)}
         tokens |= {"out": self.buffer("out")} | ({"v_first": self.buffer("v_first")} if layer else {})
-        self.step(tokens | dict(zip(mix.WEIGHTS, W.vectors)), ln_x_eps, layer, units, up if units else [])
+        self.step(tokens | dict(zip(mix.WEIGHTS, W.vectors)), ln_x_eps, layer)
         self.links += self.multiplier.links(self.into_residual(tokens["out"], W.linear[3]))
 
     def channel_mix(self, layer: int, W: Layer, eps: float) -> None:
@@ -123,11 +129,6 @@ class _Planner:
     def end(self, ln_out: Sequence[Array], eps: float, head: Matrix) -> None:
         self.norm(ln_out, eps, self.mixed[:1])
         self.links += self.multiplier.links(Product(self.mixed[0], head, Array("the logits")))
-
-    def units(self, layer: Layer) -> int:
-        """The step does the low ranks' second half while its blocks, which each fetch their head's part, are few."""
-        is_few = self.problem.sequences * self.heads <= FOLD * self.device.multiprocessors
-        return is_few * builds.units_in_step(self.device.capability, [each.inputs for each in layer.up if each])
 
     def buffer(self, name: str, width: int = 0, *leading: int, dtype: torch.dtype | None = None) -> Array:
         shape = *leading, self.problem.sequences, width or self.width
@@ -156,7 +157,7 @@ class _Planner:
     ) -> None:
         steps = [step for each in self.problem.pools[1:] for step in (each.skew, *each.strides[:2])]
         in_runs = not any(step % 8 for step in (self.width, *steps)) and not any(steps[::3])
-        kernel = builds.norm(self.problem.dtype, self.width, in_runs, overlaps=bool(self.links))
+        kernel = _norm(self.problem.dtype, self.width, in_runs, overlaps=bool(self.links))
         fields: dict[str, Any] = {f"mix{m}": x for m, x in enumerate(blends)}
         fields |= {f"mixed{m}": x for m, x in enumerate(mixed)}
         fields |= (
@@ -164,16 +165,13 @@ class _Planner:
         )
         self.links.append(bind(kernel, self.problem.sequences, **fields))
 
-    def step(self, arrays: dict[str, Any], eps: float, layer: int, units: int, up: Sequence[Product]) -> None:
-        """With `units`, it does the products `up` itself."""
+    def step(self, arrays: dict[str, Any], eps: float, layer: int) -> None:
+        """It takes the constants of the operator's own step."""
         (sequences, dtype, _, _, (wkv, *_), pool_dtype, _), device = self.problem, self.device
         _, transposed = check_pool_strides("pool.wkv", wkv.shape[1:], wkv.strides[1:])
         element, pooled = light.name_of(dtype), light.name_of(pool_dtype)
         sizes = sequences, 1, self.heads, self.size, element, "auto", sequences
         alone = mix.Problem(*sizes, False, False, pooled, element, True, eps, transposed=transposed)
         fields = {**time_mix.advance(alone, device, False).launches[0].constants, **arrays, **self.pool("wkv", layer)}
-        for p in range(len(_LOW_RANK)):
-            fields |= {f"inner{p}": up[p].x, f"up{p}": up[p].matrix} if p < len(up) else {f"up{p}": NO_MATRIX}
-        in_runs = not self.size % 8 and all(each.matrix.is_in_runs for each in up)
-        kernel = builds.step(Build(self.size, element, device.capability), pool_dtype, transposed, units, in_runs)
+        kernel = _step(Build(self.size, element, device.capability), pool_dtype, transposed)
         self.links.append(bind(kernel, sequences * self.heads, **fields))
