@@ -41,14 +41,14 @@ def toy(name, axes, forward, backward, separable=(), kept=lambda problem: {}):
         separable=separable,
         pose=lambda given: Problem(*given["x"].shape, given["x"].dtype, given["x"].shape[0]),
         plan=lambda *_: Plan(),
-        on_cpu=lambda _, x: {"y": forward(x["x"])},
+        on_cpu=lambda _, x: np.copyto(x["y"], forward(x["x"])),
     )
     operator.differentiate(
         made,
         f"toy_{name}_backward",
         kept=kept,
         plan=lambda *_: Plan(),
-        on_cpu=lambda _, x: {"dx": backward(x["x"], x["dy"])},
+        on_cpu=lambda _, x: np.copyto(x["dx"], backward(x["x"], x["dy"])),
     )
     return made
 

@@ -143,7 +143,7 @@ def test_many_prompts_among_single_tokens(place, call):
 @pytest.mark.parametrize("call", ["wkv7", "mix"])
 def test_on_the_scan_resuming_gives_the_same_bits_and_rejected_drafts_leave_no_trace(place, call):
     if place == "cpu":
-        pytest.skip("the CPU path carries float64 within a call")
+        pytest.skip("the CPU path's bits depend on where its chunks start")
     variant, view = Variant("scan", 64, "bfloat16", 90), pools.layer_of()
     machine, x = variant.machine(place), inputs(call, variant, (1, 40, 2), saves={(0, 20): 1, (0, 39): 2})
     (whole,), pool = (outputs := pools.run(machine, x, view, kernel="scan"))[0].values(), outputs[1]

@@ -2,6 +2,7 @@
 
 Checks and plans depend only on how the arguments are laid out. So a call laid out as an earlier one was repeats that
 one's launches at its own addresses. Otherwise the host would take longer over a step of decoding than the GPU does.
+On the CPU it repeats that one's views of memory.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import numpy as np
 
 from .._cuda import launch
 from .._cuda.arguments import Bound
-from . import checks, indices, values
+from . import checks, indices, values, views
 from .checks import CPU
 from .kind import EagerKind, Kind
 from .operator import INDICES, Array, Call, Operator, Problem, Role, shape_of
@@ -36,12 +37,27 @@ class Task(NamedTuple):
     results: Shapes
 
 
+class _OnCpu(NamedTuple):
+    operator: Operator
+    problem: Problem
+    layouts: dict[str, views.Layout]
+
+    def run(self, addresses: Mapping[str, int], has_indices: bool) -> None:
+        buffers = views.at(addresses, self.layouts)
+        if has_indices:
+            names = [self.operator.inputs[place].name for place in self.operator.indices]
+            found = {name: buffers[name] for name in names if name in buffers}
+            indices.check(found, self.problem, len(buffers.get("pool", ())))
+        run_on_cpu(self.operator, self.problem, buffers)
+
+
 class _Record(NamedTuple):
     inputs: tuple[tuple[str, int, int], ...]  # each one's name, its place in the call, and its alignment
     allocations: tuple[tuple[str, tuple[int, ...] | None, str], ...]  # with no shape, like the first input
     launches: Sequence[Bound]
     device: int
     has_indices: bool
+    on_cpu: _OnCpu | None
 
 
 _records: dict[Any, _Record] = {}
@@ -68,12 +84,11 @@ def execute(kind: EagerKind, call: Call, into: Mapping[str, Any] = {}) -> dict[s
     }
     buffers = task.inputs | out
     if plan is None:
-        run_on_cpu(operator, task.problem, {name: kind.to_numpy(x) for name, x in buffers.items()})
-        return finish(kind, call, out)
-
-    # Everything is allocated by now, so running out of memory cannot leave a pool half updated.
-    addresses = {name: kind.address(x) for name, x in buffers.items()}
-    kind.launch(plan.launches, addresses | task.integers, device, task.inputs.values(), out)
+        run_on_cpu(operator, task.problem, viewed := {name: kind.to_numpy(x) for name, x in buffers.items()})
+    else:
+        # Everything is allocated by now, so running out of memory cannot leave a pool half updated.
+        addresses = {name: kind.address(x) for name, x in buffers.items()}
+        kind.launch(plan.launches, addresses | task.integers, device, task.inputs.values(), out)
     results = finish(kind, call, out)
     given = [(spec, place) for place, spec in enumerate(operator.inputs) if arrays[place] is not None]
     as_given = all(task.inputs[spec.name] is arrays[place] for spec, place in given)
@@ -84,9 +99,10 @@ def execute(kind: EagerKind, call: Call, into: Mapping[str, Any] = {}) -> dict[s
         _records[key] = _Record(
             tuple((spec.name, place, _alignment(spec)) for spec, place in given),
             tuple((name, None if made == like_first else made[0], made[1]) for name, made in shapes.items()),
-            [each.bind(task.integers, buffers) for each in plan.launches],
+            [each.bind(task.integers, buffers) for each in plan.launches] if plan else (),
             device,
             any(arrays[place] is not None for place in operator.indices),
+            None if plan else _OnCpu(operator, task.problem, {name: views.layout(x) for name, x in viewed.items()}),
         )
     return results
 
@@ -103,8 +119,11 @@ def _replay(kind: EagerKind, record: _Record, arrays: Sequence[Any]) -> dict[str
     for name, shape, dtype in record.allocations:
         out[name] = x = kind.empty_like(first) if shape is None else kind.empty(shape, dtype, first)
         addresses[name] = address(x)
-    kind.launch(record.launches, addresses, record.device, arrays, out)
-    out.pop("workspace", None)
+    if record.on_cpu:
+        record.on_cpu.run(addresses, record.has_indices)
+    else:
+        kind.launch(record.launches, addresses, record.device, arrays, out)
+        out.pop("workspace", None)
     return out
 
 
@@ -209,7 +228,9 @@ def place_indices(kind: Kind, operator: Operator, problem: Problem, arrays: Sequ
             found[spec.name] = None
         else:
             found[spec.name] = x if isinstance(x, np.ndarray) else kind.to_numpy(x)
-            on_host += [(place, spec, found[spec.name].astype(np.int64))] if device == CPU else []
+            is_there = isinstance(kind, EagerKind) and isinstance(x, kind.array_type) and kind.describe(first)[2] == CPU
+            if device == CPU and not is_there:
+                on_host.append((place, spec, found[spec.name].astype(np.int64)))
     indices.check(found, problem, len(arrays[operator.pools[0]]) if operator.pools else 0)
     for place, spec, given in on_host:
         if kind.is_capturing(first):
@@ -221,11 +242,9 @@ def place_indices(kind: Kind, operator: Operator, problem: Problem, arrays: Sequ
     return placed
 
 
-@np.errstate(over="ignore")  # a result too large for float16 becomes inf in silence, as on a GPU
+@np.errstate(all="ignore")  # infinities and NaN arise in silence, as on a GPU
 def run_on_cpu(operator: Operator, problem: Problem, buffers: Mapping[str, np.ndarray]) -> None:
-    for name, result in operator.on_cpu(problem, buffers).items():
-        if name in buffers:
-            buffers[name][...] = result
+    operator.on_cpu(problem, buffers)
 
 
 def finish(kind: Kind, call: Call, out: Mapping[str, Any]) -> dict[str, Any]:

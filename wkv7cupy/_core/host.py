@@ -1,4 +1,4 @@
-"""What the references and the operators' CPU forms share: checking NumPy arguments, and walking sequences."""
+"""What the references share: checking NumPy arguments, and walking sequences."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from . import checks, indices, values
 from .checks import CPU, Argument
-from .operator import MASK, OFFSETS, Array, Buffers, P, Problem
+from .operator import MASK, OFFSETS, Array, P, Problem
 
 Steps = list[tuple[np.ndarray, tuple[np.ndarray, ...]]]  # the sequences that take each step, and their tokens
 
@@ -58,7 +58,3 @@ def incoming(name: str, gradient: Any, shape: Sequence[int]) -> np.ndarray:
     gradient = np.zeros(shape) if gradient is None else np.array(gradient, np.float64)
     checks.check_gradient(Argument(name, gradient.shape, "float64", CPU), tuple(shape))
     return gradient
-
-
-def sequence_options(problem: Problem, x: Buffers) -> dict[str, Any]:
-    return {"mask": x.get("mask"), "cu_seqlens": x.get("offsets"), "reverse": problem.reverse}

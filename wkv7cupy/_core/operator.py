@@ -86,7 +86,7 @@ class Operator:
             are "batch", for the sequences, and at most one more, such as the heads.
         pose: from the arguments by name and the options to the problem. It checks what is particular to the operator.
         plan: from the problem, the GPU and whether anything is saved, to the launches.
-        on_cpu: from the problem and the inputs by name, to the results by name.
+        on_cpu: given the problem, and the inputs and results by name, it fills the results.
         flops: from the problem to twice the multiply-adds of the operator's equations, whatever the kernels do.
         schema: the order of PyTorch's arguments, where stored programs need another than inputs, options, flags
             and "save". `save_to` comes last, and may be left out.
@@ -103,7 +103,7 @@ class Operator:
         separable: Sequence[str] = (),
         pose: Callable[..., P],
         plan: Callable[[P, Device, bool], Plan],
-        on_cpu: Callable[[P, Buffers], Mapping[str, Any]],
+        on_cpu: Callable[[P, Buffers], None],
         flops: Callable[[Any], int] = lambda problem: 0,
         schema: Sequence[str] = (),
     ) -> None:
@@ -111,7 +111,7 @@ class Operator:
         self.flags, self.outputs = tuple(flags), tuple(x for x in results if x.role is not Role.SAVED)
         self.pose: Callable[..., Problem] = pose
         self.plan: Callable[[Any, Device, bool], Plan] = plan
-        self.on_cpu: Callable[[Any, Buffers], Mapping[str, Any]] = on_cpu
+        self.on_cpu: Callable[[Any, Buffers], None] = on_cpu
         self.flops = flops
         self.parameters = (*(x.name for x in inputs), *options, *flags, *["save"] * (SAVED in results))
         self.schema = tuple(schema) or tuple(sorted(self.parameters, key=lambda name: name == SAVE_TO.name))
@@ -186,7 +186,7 @@ def differentiate(
     kept: Callable[[P], dict[str, int]],
     spacing: Mapping[str, int] = {},
     plan: Callable[[P, Device, bool], Plan],
-    on_cpu: Callable[[P, Buffers], Mapping[str, Any]],
+    on_cpu: Callable[[P, Buffers], None],
 ) -> Operator:
     """Return the backward pass of an operator whose last result is `SAVED`.
 

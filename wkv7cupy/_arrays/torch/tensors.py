@@ -70,7 +70,9 @@ class Tensors(EagerKind):
     def layouts(self, arrays: Sequence[Any]) -> Hashable:
         return tuple(
             [
-                x if x is None else (x.shape, x.is_contiguous() or x.stride(), x.dtype, x.get_device(), x.is_neg())
+                x
+                if x is None
+                else (x.shape, x.is_contiguous() or x.stride(), x.dtype, x.get_device(), x.is_meta, x.is_neg())
                 for x in arrays
             ]
         )

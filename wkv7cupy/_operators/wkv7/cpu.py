@@ -1,64 +1,67 @@
-"""Each operator on the CPU, through the reference."""
+"""Each operator on the CPU."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from ..._core.host import sequence_options
+from ..._core import spans
 from ..._core.operator import Buffers
 from ..._core.serve import serve
-from . import reference
+from . import cpu_span
 from .problem import TOKENS, Problem
 
 
-def _tokens(x: Buffers) -> list[Any]:
-    return [x[name] for name in TOKENS]
+def _recurrence(problem: Problem) -> spans.Recurrence:
+    run = partial(cpu_span.by_reference if problem.dtype == "float64" else cpu_span.run, form=problem.decay)
+    shape = problem.heads, problem.size, problem.size
+    return spans.Recurrence(run, TOKENS, ["y"], shape, spans.working_dtype(problem.dtype))
 
 
-def _run(function: Any, problem: Problem, x: Buffers, *arrays: Any) -> Any:
-    return function(*arrays, decay=problem.decay, **sequence_options(problem, x))
+def forward(problem: Problem, x: Buffers) -> None:
+    spans.forward(_recurrence(problem), problem, x)
 
 
-def forward(problem: Problem, x: Buffers) -> dict[str, Any]:
-    return dict(zip(("y", "final"), _run(reference.wkv7, problem, x, *_tokens(x), x.get("state"))))
+def backward(problem: Problem, x: Buffers) -> None:
+    spans.backward(_recurrence(problem), problem, x)
 
 
-def backward(problem: Problem, x: Buffers) -> dict[str, Any]:
-    start = np.broadcast_to(x["state"], x["dstate"].shape) if "state" in x else None
-    _, _, pull_back = _run(reference.vjp, problem, x, *_tokens(x), start)
-    return {f"d{name}": gradient for name, gradient in pull_back(x["dy"], x.get("dfinal"))._asdict().items()}
+def advance(problem: Problem, x: Buffers) -> None:
+    serve(_recurrence(problem), problem, x)
 
 
-def advance(problem: Problem, x: Buffers) -> dict[str, Any]:
-    return {"y": serve(problem, x, x["r"], partial(reference.wkv7, *_tokens(x), decay=problem.decay))}
-
-
-def states(problem: Problem, x: Buffers) -> dict[str, Any]:
-    state = x.get("state")
+def states(problem: Problem, x: Buffers) -> None:
+    """The state is carried in float64, so that each entry is rounded only once."""
+    recurrence = _recurrence(problem)._replace(outputs=[], dtype=np.float64)
+    final = np.empty((problem.batch, *recurrence.state_shape))
+    carried = {"state": x["state"]} if "state" in x else {}
     for n in range(problem.entries):
-        span = np.s_[:, n * problem.every : (n + 1) * problem.every]
-        w, k, v, a, b = (x[name][span] for name in "wkvab")
-        mask = x["mask"][span] if "mask" in x else None
-        _, state = reference.wkv7(k, w, k, v, a, b, state, decay=problem.decay, mask=mask)  # r reaches only y
-        x["history"][:, n] = state
-    return {}
+        part = np.s_[:, n * problem.every : (n + 1) * problem.every]
+        tokens = {name: x[name][part] for name in (*"wkvab", "mask") if name in x}
+        tokens["r"] = tokens["k"]  # r reaches only y
+        spans.forward(recurrence, problem._replace(length=problem.every), tokens | carried | {"final": final})
+        x["history"][:, n] = carried["state"] = final
 
 
-def _identities(problem: Problem) -> np.ndarray:
-    return np.broadcast_to(np.eye(problem.size), (problem.sequences, problem.heads, problem.size, problem.size))
+def _zeros(x: Buffers, *names: str) -> dict[str, np.ndarray]:
+    return dict.fromkeys(names, np.zeros(x["w"].shape, np.float32))
 
 
-def summarize(problem: Problem, x: Buffers) -> dict[str, Any]:
-    (w, k, v, a, b), zero = (x[name] for name in "wkvab"), np.zeros(x["w"].shape)
-    _, offset = _run(reference.wkv7, problem, x, zero, w, k, v, a, b)
-    _, transition = _run(reference.wkv7, problem, x, zero, w, zero, zero, a, b, _identities(problem))
-    return {"summary": np.concatenate([offset, transition], axis=2)}
+def _transition(problem: Problem, x: Buffers, into: np.ndarray) -> None:
+    identity = np.broadcast_to(np.eye(problem.size), into.shape)
+    given = {**x, **_zeros(x, "r", "k", "v"), "state": identity, "final": into}
+    spans.forward(_recurrence(problem)._replace(outputs=[]), problem, given)
 
 
-def summarize_adjoint(problem: Problem, x: Buffers) -> dict[str, Any]:
-    (r, w, a, b), zero = (x[name] for name in "rwab"), np.zeros(x["w"].shape)
-    _, transition, pull_back = _run(reference.vjp, problem, x, r, w, zero, zero, a, b, _identities(problem))
-    return {"summary": np.concatenate([pull_back(x["dy"]).state, transition.swapaxes(2, 3)], axis=2)}
+def summarize(problem: Problem, x: Buffers) -> None:
+    offset, transition = np.split(x["summary"], 2, axis=2)
+    spans.forward(_recurrence(problem)._replace(outputs=[]), problem, {**x, **_zeros(x, "r"), "final": offset})
+    _transition(problem, x, transition)
+
+
+def summarize_adjoint(problem: Problem, x: Buffers) -> None:
+    offset, transposed = np.split(x["summary"], 2, axis=2)
+    unused = _zeros(x, *(f"d{name}" for name in TOKENS))
+    backward(problem, {**x, **_zeros(x, "k", "v"), **unused, "state": np.zeros_like(offset), "dstate": offset})
+    _transition(problem, x, transposed.swapaxes(2, 3))
