@@ -3,6 +3,7 @@
     python examples/benchmark.py                                  # every section
     python examples/benchmark.py bfloat16 --peer my_kernels:wkv7 --json results.json --plot speed.png
     python examples/benchmark.py bfloat16 float32 --shape 2,8192,24,64
+    python examples/benchmark.py cpu                              # needs no GPU
 
 A peer is a function `f(r, w, k, v, a, b, *, train) -> (y, backward)` on CuPy arrays, with an attribute `f.decay` that
 names its decay form. With `train`, `backward(dy)` returns the six gradients. It launches on CuPy's current stream,
@@ -25,6 +26,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from benchmarking import report
 
 import wkv7cupy
 
@@ -53,6 +56,7 @@ SECTIONS = {
     "torch": "frameworks:from_torch",
     "jax": "frameworks:from_jax",
     "distributed": "frameworks:distributed",
+    "cpu": "cpu:cpu",
 }
 
 
@@ -123,41 +127,49 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def measure(args: argparse.Namespace) -> dict:
+def record(results: dict, name: str, rows: Iterator[dict], path: Path | None) -> None:
+    start = time.perf_counter()
+    try:
+        results["sections"][name] = report.table(name, rows)
+    except (ModuleNotFoundError, MemoryError) as fault:
+        print(f"\nSkipped {name}: {fault}")
+    except report.WrongResult as fault:
+        print(f"\nWRONG: {fault}")
+        results["wrong"].append(str(fault))
+    print(f"\n({time.perf_counter() - start:.1f} s)")
+    if path:
+        path.write_text(json.dumps(results, indent=1))
+
+
+def measure_gpu(results: dict, sections: list[str], args: argparse.Namespace) -> None:
     info = wkv7cupy.info()
     if not info.gpu_available:
-        sys.exit(f"The benchmark needs a GPU: {info.problem}")
-    # Only now, since these need CuPy and --help does not.
+        sys.exit(f"The benchmark needs a GPU: {info.problem}\nThe section named cpu runs with none.")
+    # Only now, since these need CuPy, and --help and the CPU do not.
     import cupy as cp
-    from benchmarking import report
-    from benchmarking.measure import Bench, WrongResult, copy_bandwidth
+    from benchmarking.measure import Bench, copy_bandwidth
 
     with cp.cuda.Stream(non_blocking=True):  # the default stream cannot be captured
         bench = Bench(copy_bandwidth(), args.peers, args.shape)
-        device = f"{info.device_name}, CuPy {info.cupy_version}, copy at {bench.bandwidth / 1e12:.2f} TB/s"
-        results: dict = {"device": device, "sections": {}, "wrong": []}
-        print(device)
-        for name in args.sections:
-            start = time.perf_counter()
-            try:
-                results["sections"][name] = report.table(name, rows_of(name, bench))
-            except (ModuleNotFoundError, MemoryError) as fault:
-                print(f"\nSkipped {name}: {fault}")
-            except WrongResult as fault:
-                print(f"\nWRONG: {fault}")
-                results["wrong"].append(str(fault))
+        results["device"] = f"{info.device_name}, CuPy {info.cupy_version}, copy at {bench.bandwidth / 1e12:.2f} TB/s"
+        print(results["device"])
+        for name in sections:
+            record(results, name, rows_of(name, bench), args.json)
             cp.get_default_memory_pool().free_all_blocks()
-            print(f"\n({time.perf_counter() - start:.1f} s)")
-            if args.json:
-                args.json.write_text(json.dumps(results, indent=1))
+
+
+def measure(args: argparse.Namespace) -> dict:
+    results: dict = {"device": "CPU", "sections": {}, "wrong": []}
+    if on_gpu := [name for name in args.sections if name != "cpu"]:
+        measure_gpu(results, on_gpu, args)
+    if "cpu" in args.sections:  # last, since the rwkv package turns on TF32 for the whole process
+        record(results, "cpu", pkgutil.resolve_name(f"benchmarking.{SECTIONS['cpu']}")(), args.json)
     return results
 
 
 def main() -> int:
     args = parse()
     results = args.load or measure(args)
-    from benchmarking import report
-
     if args.load:
         print(results["device"])
         for name, rows in results["sections"].items():

@@ -12,14 +12,11 @@ import cupy as cp
 import numpy as np
 
 from .inputs import Shape
+from .report import Row as Row
+from .report import WrongResult as WrongResult
 
-Row = dict[str, Any]
 Kernel = Callable[..., tuple[cp.ndarray, Any]]  # see benchmark.py's description of a peer
 SETTLING_SECONDS = 0.2  # of load, before the clock starts
-
-
-class WrongResult(Exception):
-    """A result missed its bound, so its time would mean nothing."""
 
 
 class Bench(NamedTuple):

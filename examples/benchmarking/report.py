@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from .measure import Row
+Row = dict[str, Any]
+
+
+class WrongResult(Exception):
+    """A result missed its bound, so its time would mean nothing."""
 
 
 def cell(column: str, value: str | float) -> str:

@@ -1,6 +1,6 @@
 """examples/benchmark.py. With no GPU, NumPy stands in for CuPy on small shapes: real checks, but no real clocks."""
 
-import importlib
+import importlib.util
 import json
 import subprocess
 import sys
@@ -179,6 +179,19 @@ def test_without_cupy_it_gives_help_or_says_why_it_cannot_run(monkeypatch, tmp_p
     result = subprocess.run([sys.executable, EXAMPLES / "benchmark.py", *arguments], capture_output=True, text=True)
     assert result.returncode == status
     assert (result.stdout + result.stderr).startswith(start)
+
+
+def test_the_cpu_section_checks_every_row_with_no_cupy(monkeypatch, tmp_path):
+    if not importlib.util.find_spec("rwkv"):
+        pytest.skip("needs the rwkv package")
+    (tmp_path / "cupy.py").write_text("raise ModuleNotFoundError(name='cupy')")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{EXAMPLES.parent}:{EXAMPLES}")
+    small = "cpu.SHAPE, cpu.MODEL, cpu.PROMPT, cpu.DECODING_ROUNDS = (1, 70, 2, 16), (50, 128, 2), 20, 2"
+    program = f"import benchmark; from benchmarking import cpu; {small}; exit(benchmark.main())"
+    subprocess.run([sys.executable, "-c", program, "cpu", "--json", tmp_path / "results.json"], check=True)
+    rows = json.loads((tmp_path / "results.json").read_text())["sections"]["cpu"]
+    assert [row["peer"] for row in rows[:4]] == ["reference", "reference", "rwkv", "rwkv"]
+    assert all(0 < row["error"] < 1e-5 for row in rows)
 
 
 @pytest.mark.gpu
