@@ -19,8 +19,8 @@ import wkv7cupy
 from .report import Row, WrongResult
 
 SHAPE = 1, 1024, 12, 64
-MODEL, RANKS = (65536, 768, 12), (64, 64, 32, 128)  # the vocabulary, width and layers of the released 0.1B model
-PROMPT = 512
+MODEL, VOCAB_SIZE = (768, 12), 65536  # the width, layers and vocabulary of the released 0.1B model
+PROMPT, LAID_OUT = 512, "decoding, laid out"
 WKV7_BOUND, MODEL_BOUND = 2e-5, 1e-4
 ROUNDS, DECODING_ROUNDS = 3, 30
 
@@ -70,13 +70,9 @@ def rwkv_model(path: str) -> Any:
 def model() -> Iterator[Row]:
     import torch
 
-    from wkv7cupy.nn import RWKV7, Ranks
+    from .weights import random_model
 
-    torch.manual_seed(0)
-    own = RWKV7(*MODEL, ranks=Ranks(*RANKS)).requires_grad_(False)
-    for parameter in own.parameters():
-        if not parameter.any():  # a new model's output projections are zero, which would hide its layers from the check
-            parameter.normal_(std=0.1 * max(parameter.shape) ** -0.5)
+    own = random_model(*MODEL, torch.float32, VOCAB_SIZE, "cpu")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         torch.save(own.state_dict(), f"{folder}/model.pth")
         peer = rwkv_model(f"{folder}/model")
@@ -89,9 +85,12 @@ def model() -> Iterator[Row]:
         logits, state[:] = peer.forward(tokens.tolist(), state)
         return [logits.numpy()]
 
-    for threads in sorted({1, every_thread}):
-        torch.set_num_threads(threads)
-        for case, length, rounds in (f"a prompt of {PROMPT}", PROMPT, ROUNDS), ("decoding", 1, DECODING_ROUNDS):
+    cases = (f"a prompt of {PROMPT}", PROMPT, ROUNDS), ("decoding", 1, DECODING_ROUNDS), (LAID_OUT, 1, DECODING_ROUNDS)
+    for case, length, rounds in cases:
+        if case == LAID_OUT:
+            own.lay_out_for_decoding()
+        for threads in sorted({1, every_thread}):
+            torch.set_num_threads(threads)
             tokens = torch.randint(own.vocab_size, (length,))
             calls = partial(advance, tokens), partial(forward, tokens)
             yield compared(f"0.1B, {case}", *calls, "rwkv", MODEL_BOUND, rounds, threads)

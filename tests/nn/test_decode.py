@@ -194,6 +194,16 @@ def test_laying_out_changes_only_strides():
     assert_close(model.parameters(), want.parameters(), 1e-5)
 
 
+def test_the_cpu_skips_the_rows_of_inactive_units_too():
+    model, tokens = random_model(), random_tokens(1, 1)
+    model.blocks[0].ffn.key.weight.data[5] = model.blocks[1].ffn.key.weight.data[:] = 0
+    want = model.advance(tokens, model.new_pool(1))
+    model.lay_out_for_decoding().blocks[0].ffn.value.weight.data[:, 5] = torch.nan
+    assert_close([model.advance(tokens, model.new_pool(1))], [want], 1e-5)
+    with model.blocks[0].ffn.value.register_forward_hook(lambda *_: None):
+        assert model.advance(tokens, model.new_pool(1)).isnan().all()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .. import TimeMixWeights, time_mix, time_mix_advance
 from .._arrays.torch.private import is_plain, note_forwards
 from . import _initial
+from ._active import project_active
 from ._kernels.squared_relu import squared_relu
 from ._shift import Residual, shift, working_dtype
 from ._state import InPlace, State
@@ -122,7 +123,7 @@ class ChannelMix(nn.Module):
     def forward(self, x: Tensor, last: Any = None, **sequences: Any) -> tuple[Tensor, Any]:
         """From `[B, T, C]` tokens to the output and `last`."""
         (xk,), last = shift(x, [self.x_k], last, sequences)
-        return self.value(squared_relu(self.key(xk))), last
+        return project_active(self.value, squared_relu(self.key(xk))), last
 
 
 class Block(nn.Module):
