@@ -186,7 +186,8 @@ def test_the_cpu_section_checks_every_row_with_no_cupy(monkeypatch, tmp_path):
         pytest.skip("needs the rwkv package")
     (tmp_path / "cupy.py").write_text("raise ModuleNotFoundError(name='cupy')")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{EXAMPLES.parent}:{EXAMPLES}")
-    small = "cpu.SHAPE, cpu.MODEL, cpu.PROMPT, cpu.DECODING_ROUNDS = (1, 70, 2, 16), (128, 2), 20, 2; cpu.VOCAB_SIZE = 50"
+    small = "cpu.SHAPE, cpu.MODEL, cpu.PROMPT, cpu.DECODING_ROUNDS = (1, 70, 2, 16), (128, 2), 20, 2"
+    small += "; cpu.VOCAB_SIZE = 50"
     program = f"import benchmark; from benchmarking import cpu; {small}; exit(benchmark.main())"
     subprocess.run([sys.executable, "-c", program, "cpu", "--json", tmp_path / "results.json"], check=True)
     rows = json.loads((tmp_path / "results.json").read_text())["sections"]["cpu"]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .. import TimeMixWeights, time_mix, time_mix_advance
 from .._arrays.torch.private import is_plain, note_forwards
 from . import _initial
-from ._active import project_active
+from ._cpu_step import project_active
 from ._kernels.squared_relu import squared_relu
 from ._shift import Residual, shift, working_dtype
 from ._state import InPlace, State

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import token_shift, token_shift_advance
 from .._arrays.torch.private import is_plain
+from . import _cpu_step
 from ._kernels import light, norm_shift
 from ._sequences import Sequences
 from ._state import InPlace
@@ -86,6 +87,8 @@ def shift(x: Any, mixes: list[Tensor], last: Any, sequences: dict[str, Any]) -> 
     """Return a blend of `x` for each of `mixes`, and the new `last`."""
     if isinstance(x, Residual):
         return x.shift(mixes, last, sequences)
+    if isinstance(last, InPlace) and not sequences and _cpu_step.applies(x) and last.pool.dtype == x.dtype:
+        return _cpu_step.shift(x, mixes, last.pool), last
     dtype, mix = working_dtype(x), (torch.cat(mixes) if len(mixes) > 1 else mixes[0]).flatten(1)
     if not isinstance(last, InPlace):
         return token_shift(x, mix, None if last is None else last.to(dtype), **sequences)
