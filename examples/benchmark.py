@@ -14,6 +14,9 @@ signature of that call, on PyTorch tensors. It must launch on PyTorch's current 
 
 One whose `f.operator` is "training_step" is called as `f(state_dict, width, layers)`, with bfloat16 weights. It returns
 `step(tokens, targets) -> loss`, which runs the forward and backward passes and then drops the gradients.
+
+One whose `f.operator` is "model" is called as `f(state_dict)`, and returns `prepare(tokens)`. That returns a function
+of no arguments, which reads those `[B, T]` tokens and can be captured in a CUDA graph.
 """
 
 from __future__ import annotations
