@@ -107,10 +107,11 @@ struct Sequence {
     return slot >= 0 && holds(token) && is_unmasked(call, token);
   }
 
-  // The first live token among `token`, `token + step` and so on.
+  // The first live token among `token`, `token + step` and so on. Only the far end is tested: given `holds(token)`,
+  // NVRTC 13 drops the loop when it starts at `begin`.
   DEVICE i64 seek(const NormShift& call, i64 token, int step) const {
     ROLLED
-    for (; holds(token); token += step) {
+    for (; step > 0 ? token < end : token >= begin; token += step) {
       if (is_unmasked(call, token)) return token;
     }
     return NONE;
