@@ -3,8 +3,8 @@
 //   loss = log Σ exp(logits) - logits[target]
 //   dlogits = weight (softmax(logits) - onehot(target) + l2wrap largest onehot(the first place of the largest))
 //
-// The second pass goes backwards, to find in the L2 cache what the first read last. An ignored row is not read, and a
-// target out of range gives NaN.
+// The first pass leaves KEPT steps of the row in shared memory. The second goes backwards, to find the rest in the L2
+// cache. An ignored row is not read, and a target out of range gives NaN.
 #include "common/channels.cuh"
 #include "model/row.cuh"
 
@@ -23,6 +23,9 @@ constexpr int STRIDE = THREADS * SPAN, STEP = GROUP * STRIDE;
 constexpr float LOG2_E = 1.44269504f, LN_2 = 0.693147181f, LOWEST = -0x1.fffffep127f;
 
 struct Shared {
+#if KEPT
+  Raw kept[KEPT][GROUP][THREADS];
+#endif
   RowTotals<1> largest, sum, place;
 };
 
@@ -31,9 +34,25 @@ struct Step {
   Raw loaded[GROUP];
   int first, size;
 
-  DEVICE Step(const Element* row, int size, int step) : first(step * STEP + thread_index() * SPAN), size(size) {
+  // From shared memory, if that is given and has it.
+  DEVICE Step(const Element* row, int size, int step, const Shared* memory = nullptr)
+      : first(step * STEP + thread_index() * SPAN), size(size) {
+#if KEPT
+    if (memory && step < KEPT) {
+      UNROLL
+      for (int g = 0; g < GROUP; g++) loaded[g] = memory->kept[step][g][thread_index()];
+      return;
+    }
+#endif
     UNROLL
     for (int g = 0; g < GROUP; g++) loaded[g] = load_stored(row + at(g), count(g), ALIGNED);
+  }
+
+  DEVICE void keep(Shared& memory, int step) const {
+#if KEPT
+    UNROLL
+    for (int g = 0; g < GROUP && step < KEPT; g++) memory.kept[step][g][thread_index()] = loaded[g];
+#endif
   }
 
   DEVICE int at(int g) const { return first + g * STRIDE; }
@@ -76,6 +95,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) model_cross_entropy(const CrossEntropy call) {
   ROLLED
   for (int s = 0; s < steps; s++) {
     Step step(logits, call.size, s);
+    if (dlogits) step.keep(memory, s);
     float before = own_largest;
     step.each([&](int, float x) { own_largest = fmaxf(own_largest, x); });
     if (own_largest > before) largest_step = s;
@@ -92,7 +112,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) model_cross_entropy(const CrossEntropy call) {
   float place[1] = {LOWEST};  // negated, so that the first is the largest
   if (call.l2wrap != 0) {
     if (own_largest == largest[0]) {
-      Step(logits, call.size, largest_step).each([&](int at, float x) {
+      Step(logits, call.size, largest_step, &memory).each([&](int at, float x) {
         if (x == own_largest) place[0] = fmaxf(place[0], -float(at));
       });
     }
@@ -101,7 +121,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) model_cross_entropy(const CrossEntropy call) {
   float weight = call.weights[block_index()], scale = weight / sum[0];
   ROLLED
   for (int s = steps - 1; s >= 0; s--) {
-    Step step(logits, call.size, s);
+    Step step(logits, call.size, s, &memory);
     UNROLL
     for (int g = 0; g < GROUP; g++) {
       Channels chances = channelwise([&](int i) { return exp_of(step.loaded[g][i] - largest[0]); });

@@ -1,23 +1,40 @@
 """The kernels of a model's training step at random sizes, against PyTorch in float32."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from comparing import compare, differentiate, widened
 
 import wkv7cupy
+from wkv7cupy._cuda import launch
 from wkv7cupy.nn import _loss
 from wkv7cupy.nn._kernels import cross_entropy, norm_shift
 
 EPS = 1e-5
-# The width, and whether the residual and the weights are float32: few enough to compile in a minute.
+# The width, and whether the residual and the weights are float32.
 NORMS = [(768, False), (768, True), (2048, False), (2048, True), (200, False), (4096, False)]
+
+
+def dtypes(width, is_wide):
+    dtype = torch.float16 if width == 200 else torch.bfloat16
+    return dtype, torch.float32 if is_wide else dtype
+
+
+@functools.cache
+def compile_in_parallel():
+    capability, builds = launch.properties(0).capability, []
+    for width, is_wide in NORMS:
+        dtype, wide = dtypes(width, is_wide)
+        builds += [norm_shift._Build(width, mixes, capability, dtype, wide, wide) for mixes in (1, 6)]
+    launch.load([each for x in builds for each in (x.forward, x.save, x.backward)], 0)
 
 
 def norm_inputs(draw):
     """x, added, last and the vectors, and the mask and offsets."""
+    compile_in_parallel()
     width, is_wide = draw.note("norm", *NORMS)
-    dtype = torch.float16 if width == 200 else torch.bfloat16
-    shape, wide = (draw.batch, draw.length, width), torch.float32 if is_wide else dtype
+    shape, (dtype, wide) = (draw.batch, draw.length, width), dtypes(width, is_wide)
     vectors = [draw.uniform(width).to(wide) for _ in range(2 + draw.note("mixes", 1, 6))]
     added = draw.normal(*shape).to(dtype) if draw.note("added", True, True, False) else None
     inputs = [draw.normal(*shape).to(wide), added, draw.normal(draw.sequences, width).to(dtype), *vectors]

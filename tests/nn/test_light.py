@@ -105,8 +105,9 @@ def test_a_compiled_kernel_updates_two_pools():
     assert want._version and torch.equal(want[2, 0], random((4, 4, 2))[3, 0])
 
 
+@pytest.mark.parametrize("kernel", [PICK, PICK.operator], ids=["direct", "dispatched"])
 @pytest.mark.parametrize("count", [2, 3])
-def test_lists_integers_and_absent_inputs_pass_through_a_backward_pass(count):
+def test_lists_integers_and_absent_inputs_pass_through_a_backward_pass(kernel, count):
     def through(function):
         def first_and_total(first, second, bias=None):
             picked, total = function([first, second], bias, torch.tensor([2, 0, 2]), 0.5)
@@ -114,7 +115,16 @@ def test_lists_integers_and_absent_inputs_pass_through_a_backward_pass(count):
 
         return differentiate(first_and_total, list(random((count, 3))))
 
-    assert_close(through(PICK), through(_pick), 1e-6)
+    assert_close(through(kernel), through(_pick), 1e-6)
+
+
+def test_batched_gradients_pass_and_a_second_derivative_is_refused():
+    with kernels_on("host"):
+        h = squared_relu.squared_relu(x := random((3,)).requires_grad_())
+        (each,) = torch.autograd.grad(h, x, torch.eye(3), retain_graph=True, is_grads_batched=True)
+        assert_close([each], [2 * x.relu().diag()], 1e-6)
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(h.sum(), x, create_graph=True)[0].sum().backward()
 
 
 def test_a_misspelt_field_is_an_error():

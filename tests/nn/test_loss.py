@@ -1,7 +1,7 @@
 """The loss inside the model, against `cross_entropy` on its logits."""
 
 import copy
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -143,6 +143,17 @@ def test_the_logits_are_not_kept(small_pieces, adapted):
     assert [len(call.args[0]) for call in plain.call_args_list] == [128] * 4 and sum(kept) < 32 * 1000
 
 
+@on_each_device
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_rows_that_count_are_counted_once_and_before_the_blocks(small_pieces, device, reduction):
+    model, tokens = random_model(device, layers=1), random_tokens(1, 300, device=device)
+    with mock.patch.object(head_loss, "_may_skip", wraps=head_loss._may_skip) as counts:
+        model.blocks[0].register_forward_pre_hook(lambda *_: counts.assert_called_once())
+        with mock.patch.object(head_loss, "overwrite", wraps=head_loss.overwrite) as piece:
+            model(tokens, targets=some_targets(1, 300, device=device), reduction=reduction)[0].sum().backward()
+    assert counts.call_count == 1 and [len(call.args[0]) for call in piece.call_args_list[-2:]] == [128, 72]
+
+
 def test_a_hooked_head_is_called():
     model, tokens = random_model(layers=1), random_tokens(2, 5)
     model.head.register_forward_hook(lambda *call: 3 * call[-1].tanh())
@@ -169,7 +180,7 @@ def test_per_sample_gradients_match_a_loop(small_pieces):
 
 @on_each_device
 @pytest.mark.parametrize(("reduction", "adapted"), [("mean", False), ("none", False), ("sum", True)])
-def test_it_compiles_whole(small_pieces, device, reduction, adapted):
+def test_it_is_compiled_whole(small_pieces, device, reduction, adapted):
     torch.compiler.reset()
     model = random_model(device, layers=1)
     model.head = Adapted(model.head) if adapted else model.head
@@ -217,14 +228,20 @@ def test_checkpointing_is_set_through_a_wrapper():
     assert not model.recompute
 
 
-def full_size(vocab_size, dtype):
+@cache
+def initial(vocab_size):
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = RWKV7(vocab_size, 256, 2)
     with torch.no_grad():
         for x in model.parameters():
             x += 0.03 * torch.randn_like(x)
-    return model.bfloat16().to(dtype)
+    return model.bfloat16()
+
+
+def full_size(vocab_size, dtype):
+    torch.manual_seed(1)
+    return copy.deepcopy(initial(vocab_size)).to(dtype)
 
 
 def without_fast_paths():
@@ -246,8 +263,8 @@ def test_at_full_size_it_is_as_close_to_float32_as_the_logits_are(vocab_size, dt
     ours = with_gradients(model, ours)
     with torch.autocast("cuda", BF16, dtype == F32):
         theirs = expected(model(tokens, **options)[0], targets, l2wrap=1e-4)
-    errors = [(error(x, truth), error(y, truth)) for x, y, truth in zip(ours, with_gradients(model, theirs), want)]
-    assert all(x <= 1.5 * y + 1e-5 for x, y in errors), errors
+    for x, y, truth in zip(ours, with_gradients(model, theirs), want, strict=True):  # `error` would copy to the host
+        assert (x - truth).norm() <= 1.5 * (y - truth).norm() + 1e-5 * truth.norm()
 
 
 @pytest.mark.gpu

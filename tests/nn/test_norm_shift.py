@@ -14,8 +14,9 @@ from torch._dynamo.testing import CompileCounter
 from torch_cases import assert_close, assert_equal, differentiate, error, random
 
 from wkv7cupy import token_shift, token_shift_advance
+from wkv7cupy._cuda import launch
 from wkv7cupy.nn import Block, ChannelMix, State
-from wkv7cupy.nn._kernels import light, norm_shift
+from wkv7cupy.nn._kernels import casts, light, norm_shift
 
 BF16, F32, EPS = torch.bfloat16, torch.float32, 1e-3
 OFFSETS = [0, 1, 1, 8, 10, 21]
@@ -79,11 +80,14 @@ def test_the_widest_rows_keep_their_shares_in_shared_memory(place):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [768, 2048, 2560])
-@pytest.mark.parametrize("mixes", [1, 6])
-@pytest.mark.parametrize("wide", [BF16, F32])
-def test_the_released_widths(width, mixes, wide):
-    compare("gpu", "packed and masked", (width, mixes, BF16, wide, wide))
+def test_the_released_widths():
+    builds = [
+        (width, mixes, BF16, wide, wide) for width in (768, 2048, 2560) for mixes in (1, 6) for wide in (BF16, F32)
+    ]
+    made = [norm_shift._Build(*x[:2], launch.properties(0).capability, *x[2:]) for x in builds]
+    launch.load([each for x in made for each in (x.forward, x.save, x.backward)], 0)  # in parallel
+    for build in builds:
+        compare("gpu", "packed and masked", build)
 
 
 @on_the_host_and_the_gpu
@@ -171,6 +175,38 @@ def test_a_model_is_as_close_to_float64_with_it_as_without(place, dtype, recompu
     assert [x.dtype for x in got] == [x.dtype for x in unfused]
     ours, theirs = (torch.tensor([*map(error, each, want)]) for each in (got, unfused))
     assert ours.mean() < 1.25 * theirs.mean() and ours.max() < 2 * theirs.max()
+
+
+@on_the_host_and_the_gpu
+@pytest.mark.parametrize("of_state", [False, True])
+def test_matrices_that_are_cast_together_give_autocasts_bits(place, of_state):
+    def run():
+        logits, state = model(tokens)
+        loss = (state.wkv if of_state else logits).float().square().sum()
+        return torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad], allow_unused=True)
+
+    with kernels_on(place) as (device, _), autocast(device, True):
+        model, tokens, seen = small_model(device, F32), random_tokens(2, 16, device=device), []
+        model.blocks[0].att.key.requires_grad_(False)
+        model.blocks[1].att.value.register_forward_hook(lambda *_: seen.append(1))
+        with mock.patch.object(casts._Cast, "apply", wraps=casts._Cast.apply) as cast:
+            got = run()
+            model(tokens[:, :4])
+        assert [len(call.args[1:]) for call in cast.call_args_list] == [9, 11] and len(seen) == 2
+        with mock.patch.object(casts, "is_unobserved", lambda _: False):
+            assert_equal(got, run())
+
+
+@on_the_host_and_the_gpu
+def test_an_unobserved_step_skips_the_dispatcher(place):
+    with (
+        kernels_on(place) as (device, _),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as seen,
+    ):
+        model, tokens = small_model(device), random_tokens(2, 5, device=device)
+        model(tokens, targets=tokens)[0].backward()
+    names = {event.name for event in seen.events()}
+    assert "wkv7cupy_nn_norm_shift_forwardBackward" in names and not any("wkv7cupy::" in name for name in names)
 
 
 @on_the_host_and_the_gpu

@@ -48,9 +48,12 @@ def counted(targets: Tensor, x: Tensor, sequences: Sequences, vocab_size: int) -
     return targets.to(x.device)
 
 
-def of_head(head: Any, hidden: Tensor, targets: Tensor, reduction: str, l2wrap: float, vocab_size: int) -> Tensor:
+def of_head(
+    head: Any, hidden: Tensor, targets: Tensor, reduction: str, l2wrap: float, vocab_size: int, count: Any = None
+) -> Tensor:
+    """`count` is from `head_loss.start_count`."""
     if private.is_plain(head, nn.Linear) and head.bias is None and light.is_ordinary(hidden, head.weight):
-        return of_matrix(head.weight, hidden, targets, reduction, l2wrap)
+        return of_matrix(head.weight, hidden, targets, reduction, l2wrap, count)
     call = head
     if isinstance(head, nn.Module) and not torch.compiler.is_compiling() and not private.wants_plain_operators():
         # The backward pass calls it again, by when a `functional_call` around the model has put back other tensors.
@@ -60,10 +63,13 @@ def of_head(head: Any, hidden: Tensor, targets: Tensor, reduction: str, l2wrap: 
     return _by_calls(call, hidden, targets, reduction, l2wrap, vocab_size)
 
 
-def of_matrix(weight: Tensor, hidden: Tensor, targets: Tensor, reduction: str, l2wrap: float) -> Tensor:
+def of_matrix(
+    weight: Tensor, hidden: Tensor, targets: Tensor, reduction: str, l2wrap: float, count: Any = None
+) -> Tensor:
     if not light.is_ordinary(hidden, weight, targets) or private.wants_plain_operators():
         return _by_calls(lambda x: x @ weight.T, hidden, targets, reduction, l2wrap, weight.shape[0])
-    rows = hidden.flatten(0, -2).to(working_dtype(hidden)), weight, targets.flatten(), float(l2wrap)
+    known = head_loss.UNKNOWN if count is None else count()
+    rows = hidden.flatten(0, -2).to(working_dtype(hidden)), weight, targets.flatten(), known, float(l2wrap)
     if reduction == "none":
         return head_loss.each_loss(*rows).view(targets.shape)
     return head_loss.total_loss(*rows, _scale(targets, reduction, loss_dtype(hidden)))

@@ -16,7 +16,7 @@ from .._arrays.torch.tensors import is_unobserved
 from .._core.checks import INTEGER_TYPES
 from .._core.values import host_integers
 from . import _checkpoint, _decode, _epsilons, _generate, _initial, _loss
-from ._kernels import light
+from ._kernels import head_loss, light
 from ._layers import Block, Ranks, check_options, working_dtype
 from ._rollback import guarded
 from ._runner import forget
@@ -138,10 +138,11 @@ class RWKV7(nn.Module):
         if targets is not None:
             vocab_size = getattr(self.head, "out_features", 0)
             targets = _loss.counted(_integers("targets", targets, "BT"), x, sequences, vocab_size)
+            count = head_loss.start_count(targets, vocab_size := vocab_size or self.vocab_size)
         states = [None] * self.layers if state is None else self._split(state, sequences.count_in(x))
         x, states = self._through_blocks(x, states, return_state, sequences)
         if targets is not None:
-            x = _loss.of_head(self.head, x, targets, reduction, l2wrap, vocab_size or self.vocab_size)
+            x = _loss.of_head(self.head, x, targets, reduction, l2wrap, vocab_size, count)
         elif not hidden:
             x = self.head(x)
         return x, State(*[torch.stack(parts) for parts in zip(*states)]) if return_state else None

@@ -21,6 +21,7 @@ is_jit_tracing = torch._C._is_tracing
 is_transformed = torch._C._are_functorch_transforms_active
 is_zero_tensor = Tensor._is_zerotensor
 increment_versions = torch._C._increment_version
+copy_each: Any = torch._foreach_copy_
 
 modes = _get_current_dispatch_mode_stack
 is_legacy_batched = is_legacy_batchedtensor

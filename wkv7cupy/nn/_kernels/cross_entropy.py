@@ -5,12 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._cuda.device import shared_room
 from ..._cuda.program import Program, program
 from . import light
 
 IGNORED = -100
 _LONGEST_ROW = 2**24  # the kernel holds a place in a float
 _LONGEST_SHORT_ROW = 4096
+_GROUP = 4  # vectors of 16 bytes that a thread takes in one step
+_MOST_KEPT = 3  # steps that wait in shared memory for the second pass
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, l2wrap: float) -> Tensor:
@@ -51,10 +54,14 @@ def _applies(logits: Tensor, targets: Tensor) -> bool:
     return light.applies(logits, targets) and logits.shape[1] <= _LONGEST_ROW
 
 
-def _program(size: int, dtype: torch.dtype) -> Program:
-    threads, span = 64 if size <= _LONGEST_SHORT_ROW else 512, 16 // dtype.itemsize
-    constants = {"ELEMENT": light.ELEMENTS[dtype], "SPAN": span, "GROUP": 4, "ALIGNED": size % span == 0}
-    return program("model_cross_entropy", threads, 3 * 4 * threads // 32, 1, 1024 // threads, **constants)
+def _program(size: int, dtype: torch.dtype, capability: int) -> Program:
+    is_short, span = size <= _LONGEST_SHORT_ROW, 16 // dtype.itemsize
+    threads = 64 if is_short else 512
+    resident, totals_bytes, step_bytes = 1024 // threads, 3 * 4 * threads // 32, 16 * _GROUP * threads
+    kept = 0 if is_short else min((shared_room(capability, resident) - totals_bytes) // step_bytes, _MOST_KEPT)
+    constants = {"ELEMENT": light.ELEMENTS[dtype], "SPAN": span, "GROUP": _GROUP, "ALIGNED": size % span == 0}
+    shared_bytes = totals_bytes + kept * step_bytes
+    return program("model_cross_entropy", threads, shared_bytes, 1, resident, KEPT=kept, **constants)
 
 
 def _launch(logits: Tensor, targets: Tensor, l2wrap: float, weights: Tensor | None, dlogits: Tensor | None) -> Tensor:
@@ -63,7 +70,8 @@ def _launch(logits: Tensor, targets: Tensor, l2wrap: float, weights: Tensor | No
     if not light.is_fake(logits):
         arrays = {"logits": light.dense(logits), "dlogits": dlogits, "targets": targets.contiguous(), "losses": losses}
         arrays["weights"] = None if weights is None else weights.float().contiguous()
-        light.run(_program(size, logits.dtype), rows, **arrays, size=size, l2wrap=l2wrap)
+        kernel = _program(size, logits.dtype, light.gpu(logits).capability)
+        light.run(kernel, rows, **arrays, size=size, l2wrap=l2wrap)
     return losses
 
 
@@ -80,4 +88,4 @@ def _backward(logits: Tensor, targets: Tensor, l2wrap: float, dlosses: Tensor | 
 
 _KERNEL = light.Kernel(_forward, gives=["losses"])
 _KERNEL.differentiate(_backward, gives=["dlogits"])
-light.ahead(lambda sizes: [_program(sizes.vocab_size, sizes.dtype)])
+light.ahead(lambda sizes: [_program(sizes.vocab_size, sizes.dtype, sizes.capability)])

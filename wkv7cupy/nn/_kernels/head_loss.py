@@ -6,16 +6,19 @@ operator, so that a compiler sees neither its length nor which rows count.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from ..._arrays.torch.tensors import TENSORS
+from ..._arrays.torch.tensors import TENSORS, is_unobserved
 from . import light
 from .cross_entropy import IGNORED, loss_dtype, overwrite
 
 # In a piece. On a GPU that is 4,096 rows of World's vocabulary, which is enough for the products' full speed.
 MOST_LOGITS = {"cuda": 2**28, "cpu": 2**24}
 _HAS_OUT_DTYPE = torch.__version__ >= "2.8"
+UNKNOWN = -1  # as a `count` of the rows that are not ignored
 
 
 def rows_in_piece(hidden: Tensor, vocab_size: int) -> int:
@@ -23,23 +26,39 @@ def rows_in_piece(hidden: Tensor, vocab_size: int) -> int:
     return max(most // vocab_size // 128, 1) * 128
 
 
-def each_loss(hidden: Tensor, weight: Tensor, targets: Tensor, l2wrap: float) -> Tensor:
+def start_count(targets: Tensor, vocab_size: int) -> Callable[[], int] | None:
+    """Return a function that gives `count`. It waits for nothing queued after this call, so the GPU stays busy."""
+    if not is_unobserved([targets]) or not _may_skip(targets, vocab_size):
+        return None
+    count = (targets != IGNORED).sum().to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(targets.device).record_event() if targets.device.type == "cuda" else None
+
+    def read() -> int:
+        if arrived is not None:
+            arrived.synchronize()
+        return int(count)
+
+    return read
+
+
+def each_loss(hidden: Tensor, weight: Tensor, targets: Tensor, count: int, l2wrap: float) -> Tensor:
     """The `[rows]` losses. Only the backward pass knows how much each weighs, so it finds the logits again."""
-    return _EACH(hidden, weight, targets, l2wrap)
+    return _EACH(hidden, weight, targets, count, l2wrap)
 
 
-def total_loss(hidden: Tensor, weight: Tensor, targets: Tensor, l2wrap: float, scale: Tensor) -> Tensor:
+def total_loss(hidden: Tensor, weight: Tensor, targets: Tensor, count: int, l2wrap: float, scale: Tensor) -> Tensor:
     """Their sum times `scale`. Its gradients are found with it, except in float16, where they need the loss's scale."""
     wanted = [torch.is_grad_enabled() and x.requires_grad for x in (hidden, weight)]
     if hidden.dtype == torch.float16 or not any(wanted):
-        return each_loss(hidden, weight, targets, l2wrap).sum() * scale
-    return _TOTAL(hidden, weight, targets, scale, l2wrap, *wanted)[0]
+        return each_loss(hidden, weight, targets, count, l2wrap).sum() * scale
+    return _TOTAL(hidden, weight, targets, count, scale, l2wrap, wanted)[0]
 
 
 def _in_pieces(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
+    count: int,
     l2wrap: float,
     dlosses: Tensor | None = None,
     wants_dhidden: bool = False,
@@ -53,12 +72,12 @@ def _in_pieces(
         return losses, dhidden, dweight
     weight, rows = weight.to(hidden.dtype), rows_in_piece(hidden, len(weight))
     pieces: list = [slice(first, first + rows) for first in range(0, len(hidden), rows)]
-    # To leave rows out, the host must wait for their number. That pays only for many, and a graph cannot do it.
-    if len(pieces) > 1 and not _is_capturing(hidden):
-        counted = (targets != IGNORED).nonzero()[:, 0]
-        if len(counted) < 0.98 * len(hidden):
-            pieces = [counted[first : first + rows] for first in range(0, len(counted), rows)]
-            dhidden.zero_()
+    if count == UNKNOWN and _may_skip(targets, len(weight)):
+        count = int((targets != IGNORED).sum())
+    if 0 <= count < 0.98 * len(hidden):
+        counted = (targets == IGNORED).byte().argsort(stable=True)[:count]  # `nonzero` would wait for the GPU
+        pieces = [counted[first : first + rows] for first in range(0, count, rows)]
+        dhidden.zero_()
     room = hidden.new_empty(min(rows, len(hidden)), len(weight))
     for piece in pieces:
         x = hidden[piece]
@@ -73,8 +92,10 @@ def _in_pieces(
     return losses, dhidden, dweight
 
 
-def _is_capturing(x: Tensor) -> bool:
-    return x.is_cuda and TENSORS.is_capturing(x)
+def _may_skip(targets: Tensor, vocab_size: int) -> bool:
+    """To leave rows out, the host must wait for their number. That pays only for many, and a graph cannot do it."""
+    is_long = targets.numel() > rows_in_piece(targets, vocab_size)
+    return is_long and not (targets.is_cuda and TENSORS.is_capturing(targets))
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -86,23 +107,29 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += torch.mm(left, right, out=left.new_empty(total.shape))
 
 
-def _each(hidden: Tensor, weight: Tensor, targets: Tensor, l2wrap: float) -> Tensor:
-    return _in_pieces(hidden, weight, targets, l2wrap)[0]
+def _each(hidden: Tensor, weight: Tensor, targets: Tensor, count: int, l2wrap: float) -> Tensor:
+    return _in_pieces(hidden, weight, targets, count, l2wrap)[0]
 
 
 def _each_backward(
-    hidden: Tensor, weight: Tensor, targets: Tensor, l2wrap: float, dlosses: Tensor | None, needs: list[bool]
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    count: int,
+    l2wrap: float,
+    dlosses: Tensor | None,
+    needs: list[bool],
 ) -> tuple[Tensor, Tensor]:
     dlosses = hidden.new_zeros(targets.shape, dtype=loss_dtype(hidden)) if dlosses is None else dlosses
-    _, dhidden, dweight = _in_pieces(hidden, weight, targets, l2wrap, dlosses, *needs[:2])
+    _, dhidden, dweight = _in_pieces(hidden, weight, targets, count, l2wrap, dlosses, *needs[:2])
     return dhidden, dweight.to(weight.dtype)
 
 
 def _total(
-    hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor, l2wrap: float, for_hidden: bool, for_weight: bool
+    hidden: Tensor, weight: Tensor, targets: Tensor, count: int, scale: Tensor, l2wrap: float, wanted: list[bool]
 ) -> tuple[Tensor, Tensor, Tensor]:
     dlosses = scale.expand(targets.shape)
-    losses, by_hidden, by_weight = _in_pieces(hidden, weight, targets, l2wrap, dlosses, for_hidden, for_weight)
+    losses, by_hidden, by_weight = _in_pieces(hidden, weight, targets, count, l2wrap, dlosses, *wanted)
     return losses.sum() * scale, by_hidden, by_weight
 
 

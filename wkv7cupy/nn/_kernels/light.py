@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import torch
@@ -22,6 +21,7 @@ from ..._cuda import launch
 from ..._cuda.arguments import Bound, Launch, Place
 from ..._cuda.device import Device
 from ..._cuda.program import ELEMENT_TYPES, Program
+from .derivative import Derivative, tensors_in
 
 ELEMENTS = {DTYPES[name]: number for number, name in enumerate(ELEMENT_TYPES)}  # a kernel's ELEMENT, by dtype
 
@@ -54,7 +54,7 @@ def programs(sizes: Sizes) -> list[Program]:
 
 def applies(*arguments: Any) -> bool:
     """Whether a kernel may stand in for the plain expression. Transforms and stored programs get that instead."""
-    tensors = _tensors(arguments)
+    tensors = tensors_in(arguments)
     if not all(type(x) in _ORDINARY and x.is_cuda and x.dtype != torch.float64 for x in tensors):
         return False
     return len({x.device for x in tensors}) == 1 and not private.wants_plain_operators()
@@ -64,6 +64,7 @@ def is_fake(x: Tensor) -> bool:
     return type(x) not in _ORDINARY or x.is_meta
 
 
+@functools.cache
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -80,6 +81,11 @@ def dense(x: Any, dtype: torch.dtype | None = None) -> Any:
     return TENSORS.dense(x, name_of(dtype or x.dtype), 16)
 
 
+def like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous result of the same shape. `new_empty` takes the host twice as long."""
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 def gpu(x: Tensor) -> Device:
     """The one that `x` is on. The results' shapes must not depend on it, since a fake tensor has none."""
     return launch.properties(x.get_device()) if type(x) in _ORDINARY and x.is_cuda else _ANY_GPU
@@ -87,16 +93,17 @@ def gpu(x: Tensor) -> Device:
 
 def run(program: Program, blocks: int, /, **fields: Any) -> None:
     """Launch on the current stream. Each field of the kernel's struct is a tensor, None, an int or a float."""
-    numbers = {name: x for name, x in fields.items() if isinstance(x, (int, float))}
-    arrays = {name: x for name, x in fields.items() if x is not None and name not in numbers}
-    if not is_fake(next(x for x in arrays.values() if isinstance(x, Tensor))) and blocks:
-        enqueue(Launch(program, blocks, numbers, _places(tuple(x for x in fields if x not in numbers))), arrays)
+    arrays = {name: x for name, x in fields.items() if isinstance(x, Tensor)}
+    if not is_fake(next(iter(arrays.values()))) and blocks:
+        enqueue(_bound(program, blocks, tuple(arrays), *[x for x in fields.items() if x[0] not in arrays]), arrays)
 
 
-@functools.cache
-def _places(pointers: tuple[str, ...]) -> tuple[Place, ...]:
-    """Unlike a call's arrays, each of these must name a field."""
-    return tuple(Place(name, name) for name in pointers)
+@functools.lru_cache(1024)
+def _bound(program: Program, blocks: int, arrays: tuple[str, ...], *others: tuple[str, float | None]) -> Bound:
+    """Unlike a call's arrays, each of these must name a field, as must each None."""
+    pointers = (*arrays, *(name for name, x in others if x is None))
+    numbers = {name: x for name, x in others if x is not None}
+    return Launch(program, blocks, numbers, tuple(Place(name, name) for name in pointers)).bind({}, arrays)
 
 
 def enqueue(one: Launch | Bound, arrays: dict[str, Tensor]) -> None:
@@ -112,25 +119,29 @@ class Kernel:
         updates: the arguments that it writes in place.
     """
 
+    derivative: Derivative | None = None
+
     def __init__(self, function: Callable[..., Any], gives: Sequence[str] = (), updates: Sequence[str] = ()) -> None:
         self.function, self.gives, self.takes = function, tuple(gives), tuple(inspect.signature(function).parameters)
         self.pools = [self.takes.index(name) for name in updates]
-        name = "_".join(part.strip("_") for part in (function.__module__.rpartition(".")[2], function.__name__))
+        module = function.__module__.rpartition(".")[2]
+        self.name = name = f"nn_{module.strip('_')}_{function.__name__.strip('_')}"
         schema = schema_of(function, updates)
-        self.registered = torch.library.custom_op(f"wkv7cupy::nn_{name}", function, mutates_args=updates, schema=schema)
+        self.registered = torch.library.custom_op(f"wkv7cupy::{name}", function, mutates_args=updates, schema=schema)
         self.registered.register_fake(function)
-        self.operator = getattr(torch.ops.wkv7cupy, f"nn_{name}").default
+        self.operator = getattr(torch.ops.wkv7cupy, name).default
         if updates:
-            inductor.protect(f"nn_{name}")
+            inductor.protect(name)
 
     def __call__(self, *arguments: Any) -> Any:
         """A call that nothing observes skips the dispatcher, which would cost the host more than all the rest."""
-        tensors = _tensors(arguments)
-        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if needs_gradient or not is_unobserved(tensors):
+        tensors = tensors_in(arguments)
+        if not is_unobserved(tensors):
             return self.operator(*arguments)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return self.derivative.apply(arguments, tensors) if self.derivative else self.operator(*arguments)
         results = self.function(*arguments)
-        for pool in _tensors([arguments[place] for place in self.pools]):
+        for pool in tensors_in([arguments[place] for place in self.pools]):
             torch.autograd.graph.increment_version(pool)
         return results
 
@@ -140,29 +151,11 @@ class Kernel:
         A gradient that nothing sent is None. `needs` says for each input whether it needs one. It gives `dx` for some
         inputs `x`. An operator cannot give one tensor twice, so `same` names what stands in for one that is left empty.
         """
-        backward, self.same = Kernel(function, gives), same
+        backward = Kernel(function, gives)
         backward.registered.register_autograd(refuse_second_derivative)
-        self.registered.register_autograd(partial(self._pull, backward), setup_context=partial(self._keep, backward))
+        self.derivative = Derivative(self, backward, same)
 
-    def _keep(self, backward: Kernel, ctx: Any, inputs: tuple, output: Any) -> None:
-        named = dict(zip((*self.takes, *self.gives), (*inputs, *self._each(output))))
-        kept = {name: named[name] for name in backward.takes if name in named}
-        ctx.save_for_backward(*_tensors(kept.values()))
-        ctx.set_materialize_grads(False)
-        ctx.kept = {name: _each_tensor(x, lambda _: Tensor) for name, x in kept.items()}  # the class marks its place
-        ctx.blanks = [[None] * len(x) if _tensors([x]) and isinstance(x, list) else None for x in inputs]
-
-    def _pull(self, backward: Kernel, ctx: Any, *incoming: Any) -> tuple:
-        saved = iter(ctx.saved_tensors)
-        named = {name: _each_tensor(x, lambda _: next(saved)) for name, x in ctx.kept.items()}
-        named |= {f"d{name}": gradient for name, gradient in zip(self.gives, incoming)}
-        named["needs"] = [any(x) if isinstance(x, (list, tuple)) else x for x in ctx.needs_input_grad]
-        found = dict(zip(backward.gives, backward._each(backward.operator(*[named[name] for name in backward.takes]))))
-        found |= {name: found[other] for name, other in self.same.items() if found[name].dim() < found[other].dim()}
-        each = zip(self.takes, named["needs"], ctx.blanks)
-        return tuple(found.get(f"d{name}", blank) if needed else blank for name, needed, blank in each)
-
-    def _each(self, output: Any) -> Sequence[Any]:
+    def each(self, output: Any) -> Sequence[Any]:
         return output if len(self.gives) > 1 else [output]
 
 
@@ -178,13 +171,3 @@ def schema_of(function: Callable[..., Any], updates: Sequence[str] = ()) -> str:
     *takes, (_, gives) = get_type_hints(function).items()
     marks = {name: f"(a{place}!)" for place, name in enumerate(updates)}
     return f"({', '.join(spelt(kind, marks.get(name, '')) + f' {name}' for name, kind in takes)}) -> {spelt(gives)}"
-
-
-def _tensors(arguments: Iterable[Any]) -> list[Tensor]:
-    return [x for each in arguments for x in (each if isinstance(each, list) else [each]) if isinstance(x, Tensor)]
-
-
-def _each_tensor(x: Any, replace: Callable[[Any], Any]) -> Any:
-    if isinstance(x, list):
-        return [_each_tensor(each, replace) for each in x]
-    return replace(x) if x is Tensor or isinstance(x, Tensor) else x

@@ -6,7 +6,8 @@ Only the sum and two numbers a token are kept.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,46 +20,39 @@ from . import light
 
 SPAN, WIDEST = 8, 4096
 _GROUP = 4  # tokens for a block of the forward pass
-_AHEAD = 2  # how many tokens ahead the backward pass has the L2 cache fetch
+# How many tokens ahead the backward pass has the L2 cache fetch, by the bytes of the residual's dtype.
+_AHEAD = {2: 2, 4: 0}
 _SHORTEST_STRIP = 4
+_VECTORS = ("weight", "bias", *(f"mix{m}" for m in range(6)))
 # The threads that a multiprocessor's registers hold, at 128 each, or at 168 beside the shares of six mixes.
 _LIGHT_THREADS, _HEAVY_THREADS = 512, 384
 
 
-class _Build(NamedTuple):
-    width: int
-    mixes: int
-    dtype: torch.dtype
-    residual_dtype: torch.dtype
-    weight_dtype: torch.dtype
+@functools.cache
+class _Build:
+    """The programs for one width, number of mixes and set of dtypes."""
 
-    @property
-    def warps(self) -> int:
-        return ceil_div(self.width, 32 * SPAN)
+    def __init__(self, width: int, mixes: int, capability: int, *dtypes: torch.dtype) -> None:
+        (dtype, residual_dtype, weight_dtype), warps = dtypes, ceil_div(width, 32 * SPAN)
+        common = {"ELEMENT": light.ELEMENTS[dtype], "WIDTH": width, "SPAN": SPAN}
+        common |= {"WIDE_RESIDUAL": residual_dtype != dtype, "WIDE_WEIGHTS": weight_dtype != dtype}
 
-    def program(self, name: str, shared_bytes: int, resident_threads: int, **constants: int) -> Program:
-        constants |= {"ELEMENT": light.ELEMENTS[self.dtype], "WIDTH": self.width, "SPAN": SPAN}
-        constants |= {"WIDE_RESIDUAL": self.residual_dtype != self.dtype}
-        constants |= {"WIDE_WEIGHTS": self.weight_dtype != self.dtype}
-        threads = 32 * self.warps
-        return program(name, threads, shared_bytes, 1, max(resident_threads // threads, 1), **constants)
+        def build(name: str, shared_bytes: int, resident_threads: int, **constants: int) -> Program:
+            resident_blocks = max(resident_threads // (32 * warps), 1)
+            return program(f"model_{name}", 32 * warps, shared_bytes, 1, resident_blocks, **constants, **common)
 
-    def forward(self) -> Program:
-        totals_bytes = 2 * (1 + _GROUP) * self.warps * 4
-        return self.program("model_norm_shift", totals_bytes, _LIGHT_THREADS, MIXES=self.mixes, GROUP=_GROUP)
+        self.forward = build("norm_shift", 2 * (1 + _GROUP) * warps * 4, _LIGHT_THREADS, MIXES=mixes, GROUP=_GROUP)
+        self.save, self.sum = build("norm_save", 0, 0), sum_program(light.name_of(dtype))
 
-    def save(self) -> Program:
-        return self.program("model_norm_save", 0, 0)
+        totals_bytes, shares_bytes = 2 * 2 * warps * 4, mixes * 32 * warps * SPAN * 4
+        threads = _HEAVY_THREADS if mixes > 1 else _LIGHT_THREADS
+        crowded = 32 * warps > threads and totals_bytes + shares_bytes <= shared_room(capability, 1)
+        constants = {"MIXES": mixes, "AHEAD": _AHEAD[residual_dtype.itemsize], "CROWDED": crowded}
+        self.backward = build("norm_shift_backward", totals_bytes + crowded * shares_bytes, threads, **constants)
 
-    def backward(self, capability: int) -> Program:
-        totals_bytes, shares_bytes = 2 * 2 * self.warps * 4, self.mixes * 32 * self.warps * SPAN * 4
-        threads = _HEAVY_THREADS if self.mixes > 1 else _LIGHT_THREADS
-        crowded = 32 * self.warps > threads and totals_bytes + shares_bytes <= shared_room(capability, 1)
-        constants = {"MIXES": self.mixes, "AHEAD": _AHEAD, "CROWDED": crowded}
-        return self.program("model_norm_shift_backward", totals_bytes + crowded * shares_bytes, threads, **constants)
 
-    def sum(self) -> Program:
-        return sum_program(light.name_of(self.dtype))
+def _build_for(x: Tensor, vectors: list[Tensor], dtype: torch.dtype) -> _Build:
+    return _Build(x.shape[2], len(vectors) - 2, light.gpu(x).capability, dtype, x.dtype, vectors[0].dtype)
 
 
 def supports(width: int, dtype: torch.dtype, *others: torch.dtype) -> bool:
@@ -73,7 +67,7 @@ def _batch(total: Tensor, vectors: list[Tensor], mask: Tensor | None, **indices:
     fields = {"total": total, "length": length, "tokens": batch * length, "mask": light.dense(mask)}
     fields |= {"sequences": batch if offsets is None else len(offsets) - 1, "reverse": 0}
     fields |= {"strips": 0, "strip_length": 0, "eps": 0.0}
-    fields |= zip(("weight", "bias", *(f"mix{m}" for m in range(len(vectors) - 2))), map(light.dense, vectors))
+    fields |= zip(_VECTORS, map(light.dense, vectors))
     for name, x in indices.items():
         fields |= {} if x is None else {name: x.contiguous(), f"{name}_wide": x.dtype == torch.int64}
     return fields
@@ -84,12 +78,12 @@ def _numbered(name: str, tensors: list[Tensor]) -> dict[str, Tensor]:
 
 
 def _total_and_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(*x.shape[:2], 2, dtype=torch.float32)
+    return light.like(x), x.new_empty(size=(*x.shape[:2], 2), dtype=torch.float32)
 
 
 def _shift(build: _Build, x: Tensor, added: Tensor | None, mixed: list[Tensor], fields: dict[str, Any]) -> None:
     inputs = {"x": light.dense(x), "added": light.dense(added)}
-    light.run(build.forward(), ceil_div(fields["tokens"], _GROUP), **fields, **inputs, **_numbered("mixed", mixed))
+    light.run(build.forward, ceil_div(fields["tokens"], _GROUP), **fields, **inputs, **_numbered("mixed", mixed))
 
 
 def _forward(
@@ -103,16 +97,16 @@ def _forward(
     dtype: torch.dtype,
     gives_final: bool,
 ) -> tuple[Tensor, list[Tensor], Tensor, Tensor]:
-    (total, moments), mixed = _total_and_moments(x), [x.new_empty(x.shape, dtype=dtype) for _ in vectors[2:]]
+    (total, moments), mixed = _total_and_moments(x), [light.like(x, dtype) for _ in vectors[2:]]
     sequences = x.shape[0] if offsets is None else offsets.shape[0] - 1
     final = x.new_empty((sequences, x.shape[2]) if gives_final else 0, dtype=dtype)
     if not light.is_fake(x):
-        build = _Build(x.shape[2], len(mixed), dtype, x.dtype, vectors[0].dtype)
+        build = _build_for(x, vectors, dtype)
         fields = _batch(total, vectors, mask, offsets=offsets)
         fields |= {"moments": moments, "last": light.dense(last), "eps": eps}
         _shift(build, x, added, mixed, fields)
         if gives_final:
-            light.run(build.save(), sequences, **fields, final=final)
+            light.run(build.save, sequences, **fields, final=final)
     return total, mixed, final, moments
 
 
@@ -130,7 +124,7 @@ def _advance(
     """The blends are stacked, since PyTorch cannot compile an operator that writes in place and gives a list."""
     (total, moments), mixed = _total_and_moments(x), pool.new_empty(len(vectors) - 2, *x.shape)
     if not light.is_fake(x):
-        build = _Build(x.shape[2], len(mixed), pool.dtype, x.dtype, vectors[0].dtype)
+        build = _build_for(x, vectors, pool.dtype)
         fields = _batch(total, vectors, mask, offsets=offsets, slots=slots, save_to=save_to)
         fields |= {"moments": moments, "eps": eps, "pool": pool, "pool_stride": pool.stride(0), "pool_size": len(pool)}
         _shift(build, x, added, list(mixed), fields)
@@ -138,7 +132,7 @@ def _advance(
             if mask is not None and save_to is not None:  # a masked token may save the slot that another overwrites
                 starts = pool[: fields["sequences"]] if slots is None else pool[slots.clamp(0, len(pool) - 1)]
                 fields["last"] = starts.clone(memory_format=torch.contiguous_format)
-            light.run(build.save(), fields["sequences" if save_to is None else "tokens"], **fields)
+            light.run(build.save, fields["sequences" if save_to is None else "tokens"], **fields)
     return total, mixed
 
 
@@ -154,8 +148,8 @@ def _backward(
     dmixed: list[Tensor | None],
     dfinal: Tensor | None,
 ) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
-    dx, dadded = total.new_empty(total.shape), total.new_empty(0 if total.dtype == dtype else total.shape, dtype=dtype)
-    dvectors = [x.new_empty(x.shape) for x in vectors]
+    dx, dadded = light.like(total), total.new_empty(0) if total.dtype == dtype else light.like(total, dtype)
+    dvectors = [light.like(x) for x in vectors]
     dlast = total.new_empty(0 if last is None else last.shape, dtype=dtype)
     if light.is_fake(total):
         return dx, dadded, dvectors, dlast
@@ -163,20 +157,20 @@ def _backward(
     def incoming(gradient: Tensor | None, dtype: torch.dtype) -> Tensor:
         return total.new_zeros(total.shape, dtype=dtype) if gradient is None else light.dense(gradient, dtype)
 
-    build, gpu = _Build(total.shape[2], len(dmixed), dtype, total.dtype, vectors[0].dtype), light.gpu(total)
-    kernel, fields = build.backward(gpu.capability), _batch(light.dense(total), vectors, mask, offsets=offsets)
+    build, width, multiprocessors = _build_for(total, vectors, dtype), total.shape[2], light.gpu(total).multiprocessors
+    kernel, fields = build.backward, _batch(light.dense(total), vectors, mask, offsets=offsets)
     # Each strip leaves a share of the weights' gradients, so there are only enough to fill the GPU once.
-    strip_length = max(ceil_div(fields["tokens"], gpu.multiprocessors * kernel.resident_blocks), _SHORTEST_STRIP)
+    strip_length = max(ceil_div(fields["tokens"], multiprocessors * kernel.resident_blocks), _SHORTEST_STRIP)
     strips = ceil_div(fields["tokens"], strip_length)
-    shares = total.new_empty(strips, len(vectors), build.width, dtype=torch.float32)
+    shares = total.new_empty(strips, len(vectors), width, dtype=torch.float32)
     fields |= {"moments": light.dense(moments), "last": light.dense(last), "dfinal": light.dense(dfinal)}
     fields |= {"dtotal": incoming(dtotal, total.dtype), **_numbered("dmixed", [incoming(x, dtype) for x in dmixed])}
     fields |= {"dx": dx, "dadded": dadded if dadded.numel() else None, "dlast": dlast}
     fields |= {"shares": shares, "strips": strips, "strip_length": strip_length}
     light.run(kernel, strips + len(dlast), **fields)
-    sizes = {"terms": strips, "width": build.width, "arrays": len(vectors), "wide": build.weight_dtype != dtype}
-    blocks = len(vectors) * ceil_div(build.width, 32)
-    light.run(build.sum(), blocks, shares=shares, **_numbered("totals", dvectors), **sizes)
+    sizes = {"terms": strips, "width": width, "arrays": len(vectors), "wide": vectors[0].dtype != dtype}
+    blocks = len(vectors) * ceil_div(width, 32)
+    light.run(build.sum, blocks, shares=shares, **_numbered("totals", dvectors), **sizes)
     return dx, dadded, dvectors, dlast
 
 
@@ -184,8 +178,9 @@ def _programs(sizes: light.Sizes) -> list[Program]:
     residual_dtype = torch.float32 if torch.is_autocast_enabled("cuda") else sizes.weight_dtype
     if not supports(sizes.width, sizes.dtype, sizes.weight_dtype):
         return []
-    builds = [_Build(sizes.width, mixes, sizes.dtype, residual_dtype, sizes.weight_dtype) for mixes in (1, 6)]
-    return [each for x in builds for each in (x.forward(), x.save(), x.backward(sizes.capability), x.sum())]
+    dtypes = sizes.dtype, residual_dtype, sizes.weight_dtype
+    builds = [_Build(sizes.width, mixes, sizes.capability, *dtypes) for mixes in (1, 6)]
+    return [each for x in builds for each in (x.forward, x.save, x.backward, x.sum)]
 
 
 norm_shift = light.Kernel(_forward, gives=["total", "mixed", "final", "moments"])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -22,12 +24,16 @@ def plain(x: Tensor) -> Tensor:
 
 
 def grid(dtype: torch.dtype, count: int) -> tuple[Program, int]:
-    kernel = program("model_squared_relu", _THREADS, ELEMENT=light.ELEMENTS[dtype], SPAN=_SPAN)
-    return kernel, ceil_div(count, _THREADS * _SPAN)
+    return _program(dtype), ceil_div(count, _THREADS * _SPAN)
+
+
+@functools.cache
+def _program(dtype: torch.dtype) -> Program:
+    return program("model_squared_relu", _THREADS, ELEMENT=light.ELEMENTS[dtype], SPAN=_SPAN)
 
 
 def _launch(x: Tensor, dh: Tensor | None) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = light.like(x)
     light.run(*grid(x.dtype, x.numel()), x=light.dense(x), dh=light.dense(dh), out=out, count=x.numel())
     return out
 
@@ -42,4 +48,4 @@ def _backward(h: Tensor, dh: Tensor | None) -> Tensor:
 
 _KERNEL = light.Kernel(_forward, gives=["h"])
 _KERNEL.differentiate(_backward, gives=["dx"])
-light.ahead(lambda sizes: [grid(sizes.dtype, 0)[0]])
+light.ahead(lambda sizes: [_program(sizes.dtype)])
