@@ -49,8 +49,8 @@ class Derivative:
 
     def pull_flat(self, ctx: Any, *incoming: Tensor | None) -> tuple:
         needs = _nested(ctx.needs_input_grad, ctx.input_counts)
-        gradients, flat = self.pull(ctx, needs, _nested(incoming, ctx.result_counts)), []
-        for x, count in zip(gradients, ctx.input_counts):
+        flat: list[Tensor | None] = []
+        for x, count in zip(self.pull(ctx, needs, _nested(incoming, ctx.result_counts)), ctx.input_counts):
             if count is not None:
                 flat += x if count else [x]
         return *flat, None, None
