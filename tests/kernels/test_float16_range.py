@@ -46,7 +46,11 @@ def test_the_scan_keeps_the_precision_of_float16_at_any_size_of_y(place, scale):
 def test_a_y_that_is_the_same_in_every_channel(place):
     x = inputs(SCAN, 1, 9, {"state": 0}, residual=False)
     x["v"][:] = x["v"][..., :1]
-    layer.check(SCAN.machine(place), x, "scan")
+    with operations.placed(machine := SCAN.machine(place), x) as placed:
+        results, truths = operations.read(machine, layer.train(placed, kernel="scan")), layer.expected(x)
+    # The normalised y is 0, and so is this gradient. It has no relative error, so it is held against its neighbour.
+    assert np.abs(results.pop("dnorm_weight")).max() < 1e-5 * np.abs(truths["dnorm_bias"]).max()
+    cases.assert_within(layer.bound(x), results, truths)
 
 
 @pytest.mark.parametrize(
