@@ -9,10 +9,7 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
-import shutil
 import sys
-import tempfile
 import time
 from itertools import cycle
 from pathlib import Path
@@ -96,18 +93,6 @@ def train(model: RWKV7, text: np.ndarray, options: argparse.Namespace) -> tuple[
     return losses, options.batch * options.length / float(np.median(np.diff(times)))  # the first step also compiles
 
 
-def save(model: RWKV7, path: Path) -> None:
-    """Whatever happens, `path` holds all of the new weights or what it held before."""
-    path = path.resolve()  # a link stays, and its target is replaced
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        torch.save({name: x.cpu() for name, x in model.state_dict().items()}, whole := Path(folder, "model.pth"))
-        with whole.open("r+b") as written:
-            os.fsync(written.fileno())
-        if path.exists():
-            shutil.copymode(path, whole)
-        whole.replace(path)
-
-
 def running_mean(values: list[float], count: int) -> list[float]:
     return [fmean(values[max(end - count, 0) : end]) for end in range(1, len(values) + 1)]
 
@@ -174,7 +159,7 @@ def main() -> None:
         except FloatingPointError as fault:
             sys.exit(f"{fault}, so nothing was written. Try a --rate below {options.rate:g}")
         if options.output:
-            save(model, options.output)
+            model.save(options.output)
             print(f"wrote {options.output}")
         losses = [loss * tokens_per_byte for loss in losses]
         prompt, last = text[:32].tolist(), losses[-math.ceil(len(losses) / 10) :]

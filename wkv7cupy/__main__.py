@@ -26,7 +26,8 @@ _SAMPLING = {
 
 def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=purpose, description=purpose)
-    parser.add_argument("model", help="a .pth or safetensors file, or a Hugging Face folder")
+    parser.add_argument("model", help="a checkpoint's file or folder, or on the Hub org/name or org/name/file.pth")
+    parser.add_argument("--state", help="start from this saved State or these tuned states: a file, or one on the Hub")
     parser.add_argument(
         "--tokenizer",
         help='"world", "bytes", a tokenizer.json, or a folder or Hub id that has one. By default the model folder\'s '

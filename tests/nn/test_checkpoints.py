@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from calls import output_of, start_python
 from checkpoints import as_fla, as_web_rwkv, write, write_folder
 from models import random_model
 from torch_cases import assert_equal, on_each_device
@@ -82,6 +83,12 @@ def test_tensors_that_share_memory_become_separate_parameters(weights):
     assert all(x.untyped_storage().nbytes() == x.nbytes for x in model.parameters())
     model.load_state_dict(weights)
     assert_equal(model.parameters(), weights.values())
+
+
+def test_loading_does_not_import_the_compiler(weights):
+    """That takes seconds."""
+    code = "import sys, wkv7cupy.nn as nn; nn.RWKV7.load(sys.argv[1]); print('torch._dynamo' in sys.modules)"
+    assert output_of(start_python("-c", code, write(weights, "model.pth"), WKV7CUPY_LAZY="1")).endswith("False\n")
 
 
 def test_square_low_ranks_follow_the_others_or_are_ambiguous(weights):

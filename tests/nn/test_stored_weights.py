@@ -4,7 +4,7 @@ import torch
 from calls import ROOT
 from torch_cases import assert_close, assert_equal
 
-from wkv7cupy.nn import RWKV7, Ranks
+from wkv7cupy.nn import RWKV7, Ranks, State
 
 FILE = ROOT / "tests" / "project" / "stored" / "model_weights.pth"
 TOKENS, LAST_LOGITS = [3, 1, 4, 1, 5, 2], [-1.114088, -0.753679, -0.1964, 0.412197, 0.913159, 1.175497]
@@ -26,3 +26,16 @@ def test_version_2_adds_each_changed_epsilon(tmp_path):
     model = RWKV7.load(tmp_path / "model.pth")
     assert (model.ln_out.eps, model.blocks[1].att.ln_x.eps, model.blocks[0].att.ln_x.eps) == (1e-6, 1e-3, 64e-5)
     assert {name: x.item() for name, x in model.state_dict().items() if name.endswith(".eps")} == changed
+
+
+def test_version_2_adds_tuned_states(tmp_path):
+    tuned = torch.arange(16.0).view(2, 2, 2, 2)
+    added = {"blocks.0.att.time_state": tuned[0], "blocks.1.att.time_state": tuned[1]}
+    torch.save(torch.load(FILE, weights_only=True) | added, tmp_path / "model.pth")
+    model = RWKV7.load(tmp_path / "model.pth")
+    assert_equal([model.new_pool(1).wkv[:, 0], *map(model.state_dict().get, added)], [tuned, *added.values()])
+
+
+def test_a_stored_state_opens_with_load():
+    file = FILE.with_name("model_state.pt")
+    assert_equal(State.load(file), torch.load(file, weights_only=True))

@@ -10,7 +10,7 @@ from torch_cases import assert_close
 
 from wkv7cupy.__main__ import main
 from wkv7cupy._commands import text
-from wkv7cupy.nn import RWKV7, Tokenizer, _runner
+from wkv7cupy.nn import RWKV7, State, Tokenizer, _runner
 
 
 @pytest.fixture
@@ -31,6 +31,18 @@ def test_generate_prints_the_prompt_and_its_reply(model, capsys):
     (reply,) = model.generate(["Hé"], 9, seed=1, top_k=20, top_p=0.7, tokenizer=Tokenizer.load("bytes"))
     printed = capsys.readouterr()
     assert printed.out == f"Hé{reply.text}\n" and printed.err.startswith("9 tokens, ")
+
+
+def test_both_commands_start_from_a_state(model, monkeypatch, capsys):
+    torch.save({f"blocks.{layer}.att.time_state": 9 * torch.randn(1, 8, 8) for layer in range(2)}, "tuned.pth")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("A"))
+    options = {"temperature": 0, "tokenizer": Tokenizer.load("bytes")}
+    flags = ["--state=tuned.pth", "--tokens=9", "--temperature=0", "--presence-penalty=0", "--frequency-penalty=0"]
+    for command in ["generate", "model.pth", prompt := "User: A\n\nAssistant:"], ["chat", "model.pth"]:
+        assert main(command + flags) == 0
+        (reply,) = model.generate([prompt], 9, state=State.load("tuned.pth"), **options)
+        assert capsys.readouterr().out.startswith(prompt + reply.text)
+        assert [reply] != model.generate([prompt], 9, **options)
 
 
 def test_a_chat_reads_each_turn_once_however_it_ends(model, monkeypatch, capsys):
@@ -72,11 +84,16 @@ def test_a_chat_reads_each_turn_once_however_it_ends(model, monkeypatch, capsys)
         (["chat", "odd.pth"], "the model has 300 tokens"),
         (["chat", "model.pth", "--tokenizer", "text.pth"], "cannot be read as a tokenizer.json"),
         (["chat", "model.pth", "--top-p", "2"], "top_p is 2"),
+        (["chat", "model.pth", "--state", "model.pth"], "holds neither a State nor tuned states"),
+        (["chat", "model.pth", "--state", "small.pth"], "state.wkv has shape"),
+        (["chat", "model.pth", "--state", "two.pth"], "holds 2 sequences"),
     ],
 )
 def test_a_wrong_file_or_option_gets_one_line(model, tmp_path, capsys, arguments, message):
     (tmp_path / "text.pth").write_text("Hello\n")
     torch.save(RWKV7(300, 8, 1, 8).state_dict(), "odd.pth")
+    torch.save(RWKV7(300, 8, 1, 8).new_pool(1), "small.pth")
+    torch.save(model.new_pool(2), "two.pth")
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     (line,) = capsys.readouterr().err.splitlines()

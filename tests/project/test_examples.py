@@ -86,27 +86,6 @@ def test_a_world_model_reads_and_writes_through_its_tokenizer(monkeypatch, tmp_p
     assert printed.out == "Hello world world\n" and "tokens a second" in printed.err
 
 
-def test_a_failed_save_leaves_the_old_model_and_nothing_else(train, monkeypatch, tmp_path):
-    def fill_the_disk(_, path):
-        path.write_bytes(b"half")
-        raise OSError("no space left")
-
-    (path := tmp_path / "model.pth").write_bytes(b"old")
-    monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(OSError, match="no space"):
-        train.save(RWKV7(256, 8, 1, 8), path)
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
-
-
-def test_saving_keeps_a_files_mode_and_follows_a_link(train, tmp_path):
-    (target := tmp_path / "old.pth").write_bytes(b"old")
-    target.chmod(0o600)
-    (link := tmp_path / "latest.pth").symlink_to("old.pth")
-    train.save(RWKV7(256, 8, 1, 8), link)
-    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600
-    assert RWKV7.load(target).width == 8
-
-
 @pytest.fixture
 def train_here(train, monkeypatch, tmp_path):
     """Runs the script in this process and an empty folder."""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from ..nn import RWKV7, Reply, Tokenizer
+from ..nn import RWKV7, Reply, State, Tokenizer, _hub
 from ..nn._generate import Stream
 
 USER, ASSISTANT = "\n\nUser:", "\n\nAssistant:"
@@ -38,7 +38,7 @@ def generate(options: Namespace) -> None:
 def chat(options: Namespace) -> None:
     """The conversation so far is `state`, and then the text `unread`, which ends with the user's label."""
     stream, tokenizer = _load(options)
-    state, unread = None, USER.lstrip()
+    state, unread = stream.keywords["state"], USER.lstrip()
     for message in _messages():
         prompt, reply = f"{unread} {message}{ASSISTANT}", Reply()
         with (
@@ -56,19 +56,22 @@ def chat(options: Namespace) -> None:
             unread = prompt + turn
 
 
-def _load(options: Namespace) -> tuple[Callable[..., Stream], Tokenizer]:
+def _load(options: Namespace) -> tuple[partial[Stream], Tokenizer]:
     """Return `model.stream` with the options filled in, and the tokenizer."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may hold any character
     device, dtype = ("cuda", options.dtype) if torch.cuda.is_available() else ("cpu", options.dtype or "float32")
     with _showing_the_wait(f"Loading {options.model}"):
         named = Tokenizer.load(options.tokenizer) if options.tokenizer else None
-        model = RWKV7.load(options.model, device, getattr(torch, dtype) if dtype else None).lay_out_for_decoding()
-        tokenizer = named or _usual_tokenizer(Path(options.model).expanduser(), model.vocab_size)
+        state = State.load(options.state).to(device) if options.state else None
+        path = _hub.locate(options.model, [] if named else ["tokenizer.json"])
+        model = RWKV7.load(path, device, getattr(torch, dtype) if dtype else None).lay_out_for_decoding()
+        tokenizer = named or _usual_tokenizer(path, model.vocab_size)
     sampling = {name: getattr(options, name) for name in _SAMPLING}
-    stream: Callable[..., Stream] = partial(
-        model.stream, max_new_tokens=options.tokens, tokenizer=tokenizer, **sampling
-    )
+    if state and state.wkv.shape[1] != 1:
+        raise ValueError(f"{options.state} holds {state.wkv.shape[1]} sequences, but must hold one")
+    method: Callable[..., Stream] = model.stream
+    stream = partial(method, max_new_tokens=options.tokens, tokenizer=tokenizer, state=state, **sampling)
     stream([])  # refuses a wrong option before anything is typed
     return stream, tokenizer
 

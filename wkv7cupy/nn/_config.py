@@ -1,12 +1,16 @@
-"""The settings in a Hugging Face `config.json` that change what a model computes. Its tensors give the sizes."""
+"""The settings in a Hugging Face `config.json` that change what a model computes, read and written."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from . import _epsilons
 from ._files import read_json
+
+ARCHITECTURE = "Rwkv7ForCausalLM"  # the RWKV organisation's class
 
 # Settings of flash-linear-attention and rwkv-publisher, each with the only value that is supported.
 _FIXED = {
@@ -24,11 +28,12 @@ class Config(NamedTuple):
     group_norm_epsilon: float | None = None
     tie_word_embeddings: bool = False
 
-    def epsilon(self, head_size: int | None) -> float | None:
-        """That of a group norm over such heads, or with None of a layer norm, if the configuration gives it."""
-        if head_size is None:
-            return self.layer_norm_epsilon
-        return self.group_norm_epsilon or (self.layer_norm_epsilon and self.layer_norm_epsilon * head_size)
+    def epsilon(self, norm: nn.LayerNorm | nn.GroupNorm) -> float:
+        """The configuration's for this norm, or else its own."""
+        if isinstance(norm, nn.LayerNorm):
+            return self.layer_norm_epsilon or norm.eps
+        head_size = norm.num_channels // norm.num_groups
+        return self.group_norm_epsilon or (self.layer_norm_epsilon or 0) * head_size or norm.eps
 
 
 def read(folder: Path, sizes: dict[str, int] | None = None) -> Config:
@@ -40,12 +45,53 @@ def read(folder: Path, sizes: dict[str, int] | None = None) -> Config:
     if sizes is not None and not (is_rwkv and all(given.get(key, size) == size for key, size in sizes.items())):
         return Config()
     try:
-        return _parsed(given)
+        return parsed(given)
     except ValueError as fault:
         raise ValueError(f"in {file}, {fault}") from None
 
 
-def _parsed(given: dict[str, Any]) -> Config:
+def described(model: Any) -> dict[str, Any]:
+    """A model's sizes and settings, by the RWKV organisation's names. `load` takes the sizes from the tensors."""
+    block = model.blocks[-1]
+    ranks = {"decay": "w1", "a": "a1", "v": "v1", "gate": "g1"}
+    return {
+        "vocab_size": model.vocab_size,
+        "hidden_size": model.width,
+        "num_hidden_layers": model.layers,
+        "head_dim": model.head_size,
+        "num_heads": model.width // model.head_size,
+        "intermediate_size": block.ffn.key.out_features,
+        **{
+            f"{kind}_low_rank_dim": getattr(block.att, name).shape[1] if hasattr(block.att, name) else 1
+            for kind, name in ranks.items()
+        },
+        "norm_eps": model.ln_out.eps,
+        "group_norm_epsilon": block.att.ln_x.eps,
+        "tie_word_embeddings": model.head.weight is model.emb.weight,
+    }
+
+
+def written(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """A folder's `config.json`. What the model does not decide comes from `settings`."""
+    config = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, **settings, **described(model)}
+    config |= {"model_type": "rwkv7", "architectures": [ARCHITECTURE], "norm_bias": True}
+    for key in "layer_norm_epsilon", "value_dim", "torch_dtype":  # other names for what is now given
+        config.pop(key, None)
+    for name, norm in _epsilons.norms(model).items():
+        if norm.eps != (usual := config["group_norm_epsilon" if isinstance(norm, nn.GroupNorm) else "norm_eps"]):
+            raise ValueError(
+                f"{name}.eps is {norm.eps} and another norm's is {usual}, but a folder has one for each kind of norm. "
+                "Save a .pth or a .safetensors"
+            )
+    if config["group_norm_epsilon"] == config["norm_eps"] * model.head_size:
+        del config["group_norm_epsilon"]
+    else:  # That class knows only `norm_eps`. Without it, it refuses the folder rather than compute something else.
+        config |= {"layer_norm_epsilon": config["norm_eps"], "norm_eps": None}
+    return config
+
+
+def parsed(given: dict[str, Any]) -> Config:
+    given = {key: value for key, value in given.items() if value is not None}
     for key, value in _FIXED.items():
         if given.get(key, value) != value:
             raise ValueError(f"{key} is {given[key]!r}, but only {value!r} is supported")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._core.values import type_name
 
-_FOLDER_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # what a `config.json` describes, in order of preference
+FOLDER_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # what a `config.json` describes, in order of preference
 _TRAINER_KEYS = ("state_dict", "model_state_dict", "model", "module")  # the weights, beside an optimiser's state
 ADAPTER = "holds an adapter, such as a LoRA: merge it into its base model, and load that"
 
@@ -23,12 +23,21 @@ def find(path: Path) -> tuple[list[Path], Path | None]:
     """The files to read, and the Hugging Face folder whose weights they are, if any. One shard stands for all."""
     if not path.is_dir():  # A link comes first: in the Hub's cache, its target has neither name nor neighbours.
         return _with_folder(path) or _with_folder(path.resolve()) or ([path], None)
-    for name in _FOLDER_WEIGHTS:
-        if files := [path / name] if (path / name).exists() else _shards(path, name):
+    for name in FOLDER_WEIGHTS:
+        if files := [path / name] if (path / name).exists() else shards(path, name):
             return files, path
     if (path / "adapter_config.json").exists():
         raise ValueError(f"{path} {ADAPTER}")
     raise FileNotFoundError(f"{path} has no model.safetensors or pytorch_model.bin, nor an index of their shards")
+
+
+def shards(folder: Path, name: str) -> list[Path]:
+    if not (index := folder / f"{name}.index.json").exists():
+        return []
+    places = read_json(index).get("weight_map")
+    if not places or not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+        raise ValueError(f"in {index}, weight_map must give the name of each tensor's file")
+    return [folder / shard for shard in sorted(set(places.values()))]
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -41,17 +50,21 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def read_tensors(file: Path) -> dict[str, Tensor]:
+def read(file: Path) -> Any:
     """Nothing stays mapped from the file, so a model can be saved over the file that it came from."""
     file.open("rb").close()  # so that a file that cannot be opened is not called truncated
     if not (is_safetensors := file.suffix.lower() in (".safetensors", ".st")):
         _check_pickle(file)
     try:
-        entries: Any = _safetensors(file) if is_safetensors else torch.load(file, "cpu", weights_only=True, mmap=False)
+        return _safetensors(file) if is_safetensors else torch.load(file, "cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:
         raise ValueError(f"{file} holds more than tensors, or is no checkpoint. None of its code was run") from error
     except (safetensors.SafetensorError, RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
         raise ValueError(f"{file} is truncated, or is no checkpoint: {error}") from error
+
+
+def tensors_in(file: Path, entries: Any) -> dict[str, Tensor]:
+    """`entries` is what the file holds."""
     if not isinstance(entries, dict):
         raise ValueError(f"{file} holds a {type_name(entries)}, but a checkpoint is a dictionary of a model's weights")
     if len(keys := [key for key in _TRAINER_KEYS if isinstance(entries.get(key), dict)]) > 1:
@@ -64,21 +77,12 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
 
 
 def _with_folder(file: Path) -> tuple[list[Path], Path] | None:
-    if file.name.lower() in _FOLDER_WEIGHTS and file.with_name("config.json").exists():
+    if file.name.lower() in FOLDER_WEIGHTS and file.with_name("config.json").exists():
         return [file], file.parent
-    for name in _FOLDER_WEIGHTS:
-        if file.suffix == Path(name).suffix and file in (shards := _shards(file.parent, name)):
-            return shards, file.parent
+    for name in FOLDER_WEIGHTS:
+        if file.suffix == Path(name).suffix and file in (files := shards(file.parent, name)):
+            return files, file.parent
     return None
-
-
-def _shards(folder: Path, name: str) -> list[Path]:
-    if not (index := folder / f"{name}.index.json").exists():
-        return []
-    places = read_json(index).get("weight_map")
-    if not places or not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
-        raise ValueError(f"in {index}, weight_map must give the name of each tensor's file")
-    return [folder / shard for shard in sorted(set(places.values()))]
 
 
 def _check_pickle(file: Path) -> None:

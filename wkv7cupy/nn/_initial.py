@@ -1,6 +1,7 @@
 """Initial values: those that RWKV-LM's constructors give each layer, and the paper's for a whole model.
 
-They are found in float32, whatever the default dtype, and then copied to where each parameter lies.
+They are found in float32, whatever the default dtype, and then copied to where each parameter lies. Nothing is
+drawn on the meta device, where PyTorch would first spend seconds importing its compiler.
 """
 
 from __future__ import annotations
@@ -12,6 +13,11 @@ import torch
 from torch import Tensor, nn
 
 _linspace = partial(torch.linspace, dtype=torch.float32, device="cpu")
+
+
+def embedding(vocab_size: int, width: int) -> nn.Embedding:
+    weight = torch.empty(vocab_size, width)
+    return nn.Embedding(vocab_size, width, _weight=weight if weight.is_meta else None)
 
 
 def time_mix(att: Any) -> None:
@@ -67,11 +73,13 @@ def _low_rank(down: Tensor, up: Tensor) -> None:
 
 
 def _uniform(x: Tensor, reach: float) -> None:
-    _set(x, _like(x).uniform_(-reach, reach))
+    if not x.is_meta:
+        _set(x, _like(x).uniform_(-reach, reach))
 
 
 def _orthogonal(x: Tensor, gain: float) -> None:
-    _set(x, nn.init.orthogonal_(_like(x), gain))
+    if not x.is_meta:
+        _set(x, nn.init.orthogonal_(_like(x), gain))
 
 
 def _like(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from .._arrays.torch.private import is_plain
 from .._arrays.torch.tensors import is_unobserved
 from .._core.checks import INTEGER_TYPES
 from .._core.values import host_integers
-from . import _checkpoint, _decode, _epsilons, _generate, _initial, _loss
+from . import _checkpoint, _decode, _epsilons, _generate, _hub, _initial, _loss, _saving, _tuned
 from ._kernels import head_loss, light
 from ._layers import Block, Ranks, check_options, working_dtype
 from ._rollback import guarded
@@ -45,12 +45,13 @@ class RWKV7(nn.Module):
             raise ValueError(f"vocab_size is {vocab_size} and layers is {layers}, but both must be at least 1")
         self.vocab_size, self.width, self.layers, self.head_size = vocab_size, width, layers, head_size
         blocks = [Block(width, layer, layers, head_size, ranks, hidden) for layer in range(layers)]
-        self.emb = nn.Embedding(vocab_size, width)
+        self.emb = _initial.embedding(vocab_size, width)
         self.blocks = nn.ModuleList(blocks)
         self.ln_out = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocab_size, bias=False)
         _initial.whole_model(self)
         _epsilons.keep_in_state_dict(self)
+        self.register_load_state_dict_pre_hook(_tuned.make_room)
 
     @property
     def vocab_size(self) -> int:
@@ -67,6 +68,8 @@ class RWKV7(nn.Module):
         """Give every parameter its initial value, as a model from the meta device needs after `to_empty`."""
         for part in *self.blocks, self.ln_out:
             part.reset_parameters()
+        for x in _tuned.of(self):
+            nn.init.zeros_(x)
         _initial.whole_model(self)
 
     def parameter_groups(self, rate: float, weight_decay: float) -> list[dict[str, Any]]:
@@ -99,12 +102,20 @@ class RWKV7(nn.Module):
         _precompile.load([*operators, *light.programs(sizes)], weight.get_device())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: Any = "cpu", dtype: torch.dtype | None = None) -> RWKV7:
-        """Open a `.pth` or safetensors file, or a Hugging Face folder. Its tensors give every size.
+    def load(
+        cls, path: str | os.PathLike[str], device: Any = "cpu", dtype: torch.dtype | None = None, **hub: Any
+    ) -> RWKV7:
+        """Open a `.pth` or safetensors file, a Hugging Face folder, "org/name" or "org/name/file.pth".
 
-        With no `dtype`, the model has that of the file's embeddings.
+        Its tensors give every size. With no `dtype`, the model has that of the file's embeddings. `hub` is
+        `revision`, `token`, `cache_dir`, `local_files_only` and `force_download`, as in `huggingface_hub`.
         """
-        return _checkpoint.load(cls, path, device, dtype)
+        _checkpoint.check_request(device, dtype)
+        return _checkpoint.load(cls, _hub.locate(path, **hub), device, dtype)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.pth`, a `.safetensors`, or else a Hugging Face folder. If that fails, `path` is as it was."""
+        _saving.save(self, RWKV7, path)
 
     def forward(
         self,
@@ -123,7 +134,8 @@ class RWKV7(nn.Module):
 
         Args:
             tokens: ids, or `[B, T, width]` floats in place of their embeddings.
-            state: one for each sequence, or one for all. None is zeros. It is left as it is, and has a gradient.
+            state: one for each sequence, or one for all. It is left as it is, and has a gradient. None is zeros, or
+                the model's tuned states.
             targets: `[B, T]`, what should follow each token. The result is then the cross-entropy, in float32. A target
                 of -100, a masked token and one past the last offset do not count.
             reduction: "mean" over the tokens that count, "sum", or "none" for `[B, T]` losses.
@@ -139,6 +151,8 @@ class RWKV7(nn.Module):
             vocab_size = getattr(self.head, "out_features", 0)
             targets = _loss.counted(_integers("targets", targets, "BT"), x, sequences, vocab_size)
             count = head_loss.start_count(targets, vocab_size := vocab_size or self.vocab_size)
+        if state is None and (tuned := _tuned.of(self)):
+            state = State(*_tuned.as_state(tuned))
         states = [None] * self.layers if state is None else self._split(state, sequences.count_in(x))
         x, states = self._through_blocks(x, states, return_state, sequences)
         if targets is not None:
@@ -160,13 +174,16 @@ class RWKV7(nn.Module):
         return self
 
     def new_pool(self, slots: int, dtype: torch.dtype = torch.float32) -> State:
-        """Return so many states of zeros. `dtype` is that of `wkv`. The last tokens have the layers' own."""
+        """Return so many states of zeros, or tuned ones. `dtype` is `wkv`'s. The last tokens have the layers' own."""
         if dtype not in (torch.float32, torch.float16, torch.bfloat16, self.ln_out.weight.dtype):
             raise TypeError(f"dtype is {dtype!r}, but must be torch.float32, torch.float16 or torch.bfloat16")
         like, size = self.ln_out.weight, self.head_size
         zeros = partial(torch.zeros, self.layers, slots, device=like.device)
         lasts = [zeros(self.width, dtype=working_dtype(like)) for _ in range(2)]
-        return State(zeros(self.width // size, size, size, dtype=dtype), *lasts)
+        wkv = zeros(self.width // size, size, size, dtype=dtype)
+        if slots and (tuned := _tuned.of(self)):
+            wkv.copy_(torch.stack(tuned)[:, None].detach())
+        return State(wkv, *lasts)
 
     @torch.no_grad()
     def advance(

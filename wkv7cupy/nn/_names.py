@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._files import read_tensors
+from ._files import tensors_in
 
 # Parts that a wrapper adds to a name, at any depth: from Hugging Face, PEFT, Lightning, DDP, FSDP and PyTorch itself.
 _WRAPPERS = {
@@ -61,11 +61,12 @@ class Checkpoint(NamedTuple):
         return ValueError(f"in {self.path}, {self.label(name)} {fault}")
 
 
-def read(path: Path, files: list[Path]) -> Checkpoint:
+def read(path: Path, contents: Iterable[tuple[Path, Any]]) -> Checkpoint:
+    """`contents` has each file with what it holds."""
     tensors, is_fla = {}, False
-    for file in files:
-        for stored, tensor in read_tensors(file).items():
-            bare = ".".join(part for part in stored.split(".") if part not in _WRAPPERS)
+    for file, entries in contents:
+        for stored, tensor in tensors_in(file, entries).items():
+            bare = unwrapped(stored)
             is_fla |= bare.startswith("layers.")
             for name, x in _translated(bare, tensor):
                 if name in tensors:
@@ -74,6 +75,10 @@ def read(path: Path, files: list[Path]) -> Checkpoint:
     if not is_fla:
         _undo_web_rwkv(path, tensors)
     return Checkpoint(path, tensors, is_fla)
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _translated(name: str, x: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -94,13 +99,24 @@ def _renamed(name: str, pairs: Sequence[tuple[str, ...]]) -> str:
 
 
 def _undo_web_rwkv(path: Path, tensors: dict[str, Tensor]) -> None:
-    """web-rwkv writes float16 `.st` files with every low-rank matrix transposed. Only their shapes show that."""
+    """web-rwkv writes float16 `.st` files with the low-rank matrices and tuned states transposed.
+
+    Only the matrices' shapes show that. For states alone, which are square, the suffix and the dtype must do.
+    """
+    states = {name: x.mT for name, x in tensors.items() if name.endswith(".time_state") and x.dim() == 3}
+    if len(states) == len(tensors) and path.suffix.lower() == ".st":
+        if any(x.dtype != torch.float16 for x in states.values()):
+            raise ValueError(
+                f"{path} is named as web-rwkv's, whose states are transposed, but is not float16 as those are. "
+                "If its states are [H, value, key], rename it to .safetensors"
+            )
+        tensors.update(states)
     matrices = {name: x for name, x in tensors.items() if re.search(r"\.att\.[wavg][12]$", name) and x.dim() == 2}
     width = tensors["emb.weight"].shape[1:] if "emb.weight" in tensors else None
     if not matrices or any((x.shape[1:] if name[-1] == "1" else x.shape[:1]) != width for name, x in matrices.items()):
         return
     if any(len(x) != len(x.T) for x in matrices.values()):
-        tensors.update((name, x.T) for name, x in matrices.items())
+        tensors.update({name: x.T for name, x in matrices.items()} | states)
     elif path.suffix.lower() == ".st" and all(x.dtype == torch.float16 for x in matrices.values()):
         raise ValueError(
             f"in {path}, every low-rank matrix is square, so nothing shows whether web-rwkv transposed them. "

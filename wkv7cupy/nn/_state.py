@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,10 @@ from torch import Tensor
 
 from .._arrays.torch.tensors import is_unobserved
 from .._core.indices import check_pool_strides
-from .._core.values import type_name
+from .._core.values import host_integers, type_name
+from . import _checkpoint, _hub
+
+_SEQUENCE_AXES = -4, -2, -2
 
 
 class State(NamedTuple):
@@ -18,6 +23,31 @@ class State(NamedTuple):
     wkv: Tensor  # [layers, sequences, H, value, key]
     att_last: Tensor  # [layers, sequences, C]: the last token that each time mix was given
     ffn_last: Tensor  # the same for each channel mix
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], **hub: Any) -> State:
+        """Open a `State` from `torch.save`, or a file's tuned states, on the CPU. The arguments are `RWKV7.load`'s."""
+        return State(*_checkpoint.load_state(_hub.locate(path, **hub)))
+
+    @staticmethod
+    def cat(states: Iterable[State]) -> State:
+        """Join the sequences of some states."""
+        if not (states := list(states)) or not all(isinstance(each, State) for each in states):
+            raise TypeError("states must be a list of one or more States")
+        return State(*[torch.cat(parts, axis) for parts, axis in zip(zip(*states), _SEQUENCE_AXES)])
+
+    def select(self, sequences: Any) -> State:
+        """Copy some sequences: one number, or a slice, list or tensor of them. They may repeat."""
+        device, count = self.wkv.device, self.att_last.shape[-2]
+        if isinstance(sequences, Tensor) and not sequences.is_cpu and sequences.dtype in (torch.int32, torch.int64):
+            numbers = sequences.to(device)  # with no wait for the GPU
+        else:
+            index = sequences if isinstance(sequences, (slice, Tensor)) else host_integers("sequences", sequences)
+            numbers = torch.arange(count)[index].to(device)
+        return State(*[x.index_select(axis, numbers.reshape(-1)) for x, axis in zip(self, _SEQUENCE_AXES)])
+
+    def to(self, device: Any) -> State:
+        return State(*[x.to(device=device) for x in self])
 
 
 State.__module__ = "wkv7cupy.nn"  # which is how stored states name their class
