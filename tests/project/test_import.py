@@ -20,7 +20,7 @@ def last_line(code, **variables):
 
 
 def test_the_public_names():
-    public = {name for name in vars(wkv7cupy) if not name.startswith("_")} - {"compat", "distributed", "nn"}
+    public = {name for name in vars(wkv7cupy) if not name.startswith("_")} - {"compat", "distributed", "hf", "nn"}
     assert public == set(wkv7cupy.__all__)
     assert public == {
         *("wkv7", "vjp", "advance", "states", "info", "precompile", "reference"),
