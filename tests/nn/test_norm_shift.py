@@ -15,8 +15,8 @@ from torch_cases import assert_close, assert_equal, differentiate, error, random
 
 from wkv7cupy import token_shift, token_shift_advance
 from wkv7cupy._cuda import launch
-from wkv7cupy.nn import Block, ChannelMix, State
-from wkv7cupy.nn._kernels import casts, light, norm_shift
+from wkv7cupy.nn import Block, ChannelMix, State, _projections
+from wkv7cupy.nn._kernels import light, norm_shift
 
 BF16, F32, EPS = torch.bfloat16, torch.float32, 1e-3
 OFFSETS = [0, 1, 1, 8, 10, 21]
@@ -178,23 +178,26 @@ def test_a_model_is_as_close_to_float64_with_it_as_without(place, dtype, recompu
 
 
 @on_the_host_and_the_gpu
+@pytest.mark.parametrize(("dtype", "casts"), [(F32, False), (BF16, False), (F32, True)])
 @pytest.mark.parametrize("of_state", [False, True])
-def test_matrices_that_are_cast_together_give_autocasts_bits(place, of_state):
+def test_projections_in_one_node_have_autograds_gradients(place, dtype, casts, of_state):
     def run():
         logits, state = model(tokens)
         loss = (state.wkv if of_state else logits).float().square().sum()
-        return torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad], allow_unused=True)
+        return torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad], materialize_grads=True)
 
-    with kernels_on(place) as (device, _), autocast(device, True):
-        model, tokens, seen = small_model(device, F32), random_tokens(2, 16, device=device), []
-        model.blocks[0].att.key.requires_grad_(False)
-        model.blocks[1].att.value.register_forward_hook(lambda *_: seen.append(1))
-        with mock.patch.object(casts._Cast, "apply", wraps=casts._Cast.apply) as cast:
+    with kernels_on(place) as (device, _), autocast(device, casts):
+        model, tokens, seen = small_model(device, dtype), random_tokens(2, 16, device=device), []
+        for frozen in model.blocks[0].att.key, model.blocks[1].att.w1, model.blocks[1].att.g2:
+            frozen.requires_grad_(False)
+        with mock.patch.object(_projections._Projections, "apply", wraps=_projections._Projections.apply) as node:
             got = run()
+            with model.blocks[1].att.value.register_forward_hook(lambda *_: seen.append(1)):
+                model(tokens)
             model(tokens[:, :4])
-        assert [len(call.args[1:]) for call in cast.call_args_list] == [9, 11] and len(seen) == 2
-        with mock.patch.object(casts, "is_unobserved", lambda _: False):
-            assert_equal(got, run())
+        assert node.call_count == (3 if casts else 5) and seen
+        with mock.patch.object(_projections, "together", lambda *_: None):
+            assert_close(got, run(), 1e-5 if dtype == F32 and not casts else 2e-2)
 
 
 @on_the_host_and_the_gpu

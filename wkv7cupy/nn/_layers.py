@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from .. import TimeMixWeights, time_mix, time_mix_advance
 from .._arrays.torch.private import is_plain, note_forwards
-from . import _initial
+from . import _initial, _projections
 from ._cpu_step import project_active
-from ._kernels.casts import cast_together
 from ._kernels.squared_relu import squared_relu
 from ._shift import Residual, shift, working_dtype
 from ._state import InPlace, State
@@ -79,36 +78,37 @@ class TimeMix(nn.Module):
     ) -> tuple[Tensor, Tensor, Any, Any]:
         """From `[B, T, C]` tokens and layer 0's values, to the output, those values, `wkv` and `last`."""
         mixes: list[Tensor] = [self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g]
-        (xr, xw, xk, xv, xa, xg), last = shift(x, mixes, last, sequences)
-        ranks = [self.w1, self.w2, self.a1, self.a2, self.g1, self.g2, *(() if self.is_first else (self.v1, self.v2))]
-        parts = [self.receptance, self.key, self.value, self.output, *ranks]
-        receptance, key, value, output, w1, w2, a1, a2, g1, g2, *v = cast_together(xr, parts)
-        tokens = {  # a product of three axes would cost autograd two more nodes
-            "r": receptance(xr),
-            "w": (xw.flatten(0, 1) @ w1).tanh() @ w2,
-            "k": key(xk),
-            "v": value(xv),
-            "rate": xa.flatten(0, 1) @ a1 @ a2,
-            "g": (xg.flatten(0, 1) @ g1).sigmoid() @ g2,
-        }
+        mixed, last = shift(x, mixes, last, sequences)
+        tokens = _projections.together(self, mixed) or self._project(*mixed)
         vectors = [self.w0, self.a0, self.k_k, self.k_a, self.r_k, self.ln_x.weight, self.ln_x.bias]
         if self.is_first:
-            v_first = tokens["v"]
+            v_first = tokens["v"].flatten(2)
         elif v_first is None:
             raise TypeError(f"v_first is None, but layer {self.layer} needs what layer 0 returned")
         else:
-            tokens |= {"v_first": v_first, "v_gate": xv.flatten(0, 1) @ v[0] @ v[1]}
+            tokens["v_first"] = v_first
             vectors.append(self.v0)
 
-        (batch, length, _), heads = xr.shape, self.r_k.shape
-        arguments: dict[str, Any] = {name: t.view(batch, length, *heads) for name, t in tokens.items()}
+        heads = self.r_k.shape
+        arguments: dict[str, Any] = {name: t if t.dim() == 4 else t.unflatten(2, heads) for name, t in tokens.items()}
         arguments["weights"] = TimeMixWeights(*[vector.view(*heads) for vector in vectors])
         options: dict[str, Any] = {"eps": self.ln_x.eps, "kernel": self.kernel, **sequences}
         if isinstance(wkv, InPlace):
             out = time_mix_advance(**arguments, state=wkv.pool, **options)
         else:
             out, wkv = time_mix(**arguments, state=wkv, return_state=return_state, **options)
-        return output(out.flatten(2)), v_first, wkv, last
+        return self.output(out.flatten(2)), v_first, wkv, last
+
+    def _project(self, xr: Tensor, xw: Tensor, xk: Tensor, xv: Tensor, xa: Tensor, xg: Tensor) -> dict[str, Tensor]:
+        tokens = {
+            "r": self.receptance(xr),
+            "w": (xw @ self.w1).tanh() @ self.w2,
+            "k": self.key(xk),
+            "v": self.value(xv),
+            "rate": xa @ self.a1 @ self.a2,
+            "g": (xg @ self.g1).sigmoid() @ self.g2,
+        }
+        return tokens if self.is_first else tokens | {"v_gate": xv @ self.v1 @ self.v2}
 
 
 class ChannelMix(nn.Module):
