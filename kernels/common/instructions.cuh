@@ -182,6 +182,13 @@ DEVICE float multiply_toward_zero(float x, float y) {
   return product;
 }
 
+// A finite number stays finite, and a subnormal one becomes zero.
+DEVICE float twice_toward_zero(float x) {
+  float sum;
+  asm("add.rz.ftz.f32 %0, %1, %1;" : "=f"(sum) : "f"(x));
+  return sum;
+}
+
 DEVICE u32 pack_f16_toward_zero(float first, float second) {
   u32 pair;
   asm(

@@ -22,9 +22,9 @@ DEVICE u32 scramble(u32 x) {
 }
 
 // Adds the top bits of `noise`, which must be zero unless x is finite. Scaled down, x has its last bit where the type
-// has, even among its subnormal numbers, and room to grow.
+// has, even among float16's subnormal numbers, and room to grow. Zero stays zero.
 DEVICE float dithered(bf16, float x, u32 noise) {
-  return multiply_toward_zero(as_float(as_bits(multiply_toward_zero(x, 0.5f)) + (noise >> 16)), 2);
+  return twice_toward_zero(as_float(as_bits(x * 0.5f) + (noise >> 16)));
 }
 
 DEVICE float dithered(f16, float x, u32 noise) {

@@ -265,6 +265,8 @@ float multiply_toward_zero(float x, float y) {
   return as_float(sign | (as_bits(nearest) - (nearest > product)));
 }
 
+float twice_toward_zero(float x) { return multiply_toward_zero(as_bits(x) << 1 >> 24 ? x : x * 0, 2); }
+
 u32 pack_f16_toward_zero(float first, float second) {
   auto cut = [](float x) {
     const u16 nearest = float_to_f16(x);

@@ -111,6 +111,7 @@ float fast_log2(float x);
 float f16_to_float(u16 bits);
 u16 float_to_f16(float x);
 float multiply_toward_zero(float x, float y);
+float twice_toward_zero(float x);
 u32 pack_f16_toward_zero(float first, float second);
 
 #if CAPABILITY >= 80

@@ -11,7 +11,7 @@ from wkv7cupy._cuda import launch
 from wkv7cupy.nn import _loss
 from wkv7cupy.nn._kernels import cross_entropy, norm_shift
 
-EPS = 1e-5
+EPS, MOST_ELEMENTS = 1e-5, 2**26
 # The width, and whether the residual and the weights are float32.
 NORMS = [(768, False), (768, True), (2048, False), (2048, True), (200, False), (4096, False)]
 
@@ -33,7 +33,8 @@ def compile_in_parallel():
 def norm_inputs(draw):
     """x, added, last and the vectors, and the mask and offsets."""
     compile_in_parallel()
-    width, is_wide = draw.note("norm", *NORMS)
+    tokens = draw.batch * draw.length
+    width, is_wide = draw.note("norm", *(norm for norm in NORMS if norm[0] <= max(MOST_ELEMENTS // tokens, 200)))
     shape, (dtype, wide) = (draw.batch, draw.length, width), dtypes(width, is_wide)
     vectors = [draw.uniform(width).to(wide) for _ in range(2 + draw.note("mixes", 1, 6))]
     added = draw.normal(*shape).to(dtype) if draw.note("added", True, True, False) else None

@@ -203,6 +203,7 @@ def test_exact_values_stay_large_ones_are_clamped_and_nan_is_kept(place, pool, l
     assert np.array_equal(after[0, 0, 3:], x["pool"][0, 0, 3:])
     assert after[0, 0, :2, 7].tolist() == [largest, -largest]
     assert np.isnan(after[0, 0, 2, 5])
+    assert not after[0, 0, :2, 8:].view(np.uint16).any()
 
 
 @pytest.mark.parametrize("call", ["wkv7", "mix", "shift"])

@@ -114,7 +114,7 @@ def _replay(kind: EagerKind, record: _Record, arrays: Sequence[Any]) -> dict[str
     addresses, address, out, first = {}, kind.address, {}, arrays[0]
     for name, place, alignment in record.inputs:
         addresses[name] = at = address(arrays[place])
-        if at % alignment or not at:
+        if at % alignment or not (at or 0 in arrays[place].shape):
             return None
     for name, shape, dtype in record.allocations:
         out[name] = x = kind.empty_like(first) if shape is None else kind.empty(shape, dtype, first)
