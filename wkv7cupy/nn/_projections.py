@@ -58,7 +58,7 @@ class _Projections(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *incoming: Tensor) -> tuple:
         saved, needs, count = ctx.saved_tensors, ctx.needs_input_grad[7:], len(ctx.dtypes)
-        x = [each if each is None else each.flatten(0, 1) for each in saved[:6]]
+        x: list[Any] = [each if each is None else each.flatten(0, 1) for each in saved[:6]]
         W, inner, dy = saved[6 : 6 + count], saved[6 + count :], [each.reshape(-1, ctx.shape[2]) for each in incoming]
         dx: dict[int, Tensor] = {}
         dW: list[Any] = []
