@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import random
-import time
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from wkv7cupy.nn import RWKV7
 
 from . import models
-from .measure import Bench, Row
+from .measure import Bench, Row, wall_ms
 
 MODEL = 2048, 24  # the width and layers of the released 1.5B model
 SAMPLING = {"top_p": 0.5, "presence_penalty": 0.2, "frequency_penalty": 0.2, "penalty_decay": 0.996, "seed": 0}
@@ -40,13 +40,11 @@ WORK = {
 
 
 def seconds(model: RWKV7, work: Work) -> float:
-    """At the second call. It ends when the host has every token."""
+    """The median of three calls, after one that captures the graphs. A call ends when the host has every token."""
     prompts = torch.randint(model.vocab_size, (len(work.lengths), work.prompt_length))
     listed = (prompts[:1].expand_as(prompts) if work.has_equal_prompts else prompts).tolist()
-    for _ in range(2):
-        start = time.perf_counter()
-        model.generate(listed, work.lengths, pool_dtype=work.pool_dtype, **SAMPLING)
-    return time.perf_counter() - start
+    call = partial(model.generate, listed, work.lengths, pool_dtype=work.pool_dtype, **SAMPLING)
+    return wall_ms(call, wait=lambda _: None, count=1) / 1e3
 
 
 def generate(_: Bench) -> Iterator[Row]:

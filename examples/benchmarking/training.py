@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -16,8 +17,8 @@ from . import layer
 from .measure import Bench, Row, synchronize, wall_ms
 from .models import checked, random_model
 
-# The width, the layers, the sequences in a step, and the tokens in each.
-STEPS = {"0.1B": (768, 12, 8, 4096), "1.5B": (2048, 24, 4, 4096)}
+# The width, the layers, the sequences in a step, the tokens in each, and the steps that take over a second.
+STEPS = {"0.1B": (768, 12, 8, 4096, 20), "1.5B": (2048, 24, 4, 4096, 5)}
 SCORED_MODEL, SCORED_LENGTHS = (2048, 24), (65_536, 655_360)
 VOCAB_SIZE, L2WRAP, CHECKED_TOKENS = 65536, 1e-4, 512
 
@@ -53,22 +54,24 @@ def clock(call: Callable[[], object], count: int) -> Row:
 
 
 def training(bench: Bench) -> Iterator[Row]:
-    for name, (width, layers, *shape) in STEPS.items():
-        model = random_model(width, layers, vocab_size=VOCAB_SIZE)
-        tokens, targets = torch.randint(VOCAB_SIZE, (2, *shape), device=layer.DEVICE)
-        case, want = f"{name}, {shape[0]} × {shape[1]:,}", exact_losses(model, tokens, targets).mean()
+    for name, sizes in STEPS.items():
+        yield from steps_of(bench, name, *sizes)
 
-        def row(kernel: str, weights: str, call: Callable[[], Tensor], case: str = case, want: Tensor = want) -> Row:
-            error = checked(f"{kernel}, {case}, {weights}", [call().detach()], [want])
-            return {"step": case, "kernel": kernel, "weights": weights, "error": error} | clock(call, count=5)
 
-        yield row("wkv7cupy", "bfloat16", partial(step, model, tokens, targets))
-        for kernel, peer in bench.peers_for("training_step").items():
-            try:
-                yield row(kernel, "bfloat16", partial(peer(model.state_dict(), width, layers), tokens, targets))
-            except NotImplementedError:
-                continue
-        yield row("wkv7cupy", "float32, under autocast", partial(step, model.float(), tokens, targets, autocast=True))
+def steps_of(bench: Bench, name: str, width: int, layers: int, batch: int, length: int, count: int) -> Iterator[Row]:
+    model = random_model(width, layers, vocab_size=VOCAB_SIZE)
+    tokens, targets = torch.randint(VOCAB_SIZE, (2, batch, length), device=layer.DEVICE)
+    case, want = f"{name}, {batch} × {length:,}", exact_losses(model, tokens, targets).mean()
+
+    def row(kernel: str, weights: str, call: Callable[[], Tensor]) -> Row:
+        error = checked(f"{kernel}, {case}, {weights}", [call().detach()], [want])
+        return {"step": case, "kernel": kernel, "weights": weights, "error": error} | clock(call, count)
+
+    yield row("wkv7cupy", "bfloat16", partial(step, model, tokens, targets))
+    for kernel, peer in bench.peers_for("training_step").items():
+        with suppress(NotImplementedError):
+            yield row(kernel, "bfloat16", partial(peer(model.state_dict(), width, layers), tokens, targets))
+    yield row("wkv7cupy", "float32, under autocast", partial(step, model.float(), tokens, targets, autocast=True))
 
 
 def scoring(_: Bench) -> Iterator[Row]:

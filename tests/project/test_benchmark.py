@@ -152,7 +152,7 @@ training_peer.operator = "training_step"
 
 def test_training_and_scoring_are_checked_and_timed(benchmark, monkeypatch):
     training = importlib.import_module("benchmarking.training")
-    small = {"STEPS": {"tiny": (64, 2, 2, 9)}, "SCORED_MODEL": (64, 1), "SCORED_LENGTHS": [9], "VOCAB_SIZE": 50}
+    small = {"STEPS": {"tiny": (64, 2, 2, 9, 1)}, "SCORED_MODEL": (64, 1), "SCORED_LENGTHS": [9], "VOCAB_SIZE": 50}
     for name, value in (small | {"CHECKED_TOKENS": 5, "clock": lambda call, count: {"ms": 2.0}}).items():
         monkeypatch.setattr(training, name, value)
     monkeypatch.setattr(training.layer, "DEVICE", "cpu")

@@ -68,11 +68,10 @@ class Tensors(EagerKind):
     stream: Any = staticmethod(private.current_stream)
 
     def layouts(self, arrays: Sequence[Any]) -> Hashable:
+        """A meta tensor looks like one on the CPU, but its null address stops a replay."""
         return tuple(
             [
-                x
-                if x is None
-                else (x.shape, x.is_contiguous() or x.stride(), x.dtype, x.get_device(), x.is_meta, x.is_neg())
+                x if x is None else (x.shape, x.is_contiguous() or x.stride(), x.dtype, x.get_device(), x.is_neg())
                 for x in arrays
             ]
         )
