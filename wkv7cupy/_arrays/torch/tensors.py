@@ -68,7 +68,8 @@ class Tensors(EagerKind):
     stream: Any = staticmethod(private.current_stream)
 
     def layouts(self, arrays: Sequence[Any]) -> Hashable:
-        """A meta tensor looks like one on the CPU, but its null address stops a replay."""
+        if not arrays[0].is_cuda and any(x is not None and x.is_meta for x in arrays):
+            return None  # `get_device` does not tell it from the CPU
         return tuple(
             [
                 x if x is None else (x.shape, x.is_contiguous() or x.stride(), x.dtype, x.get_device(), x.is_neg())
