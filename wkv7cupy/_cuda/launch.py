@@ -17,7 +17,7 @@ from typing import Any
 from . import overlap, runtime, threads
 from .arguments import Launches
 from .device import DEFAULT_SHARED_BYTES, Device
-from .program import Program, source
+from .program import Program, layout_of, source
 
 _PATIENCE_SECONDS = 1.0
 
@@ -84,6 +84,8 @@ def load(programs: Iterable[Program], device: int) -> None:
         missing = [program for program in dict.fromkeys(programs) if (program, device) not in _kernels]
         if missing:
             runtime.check_compiler(properties(device).capability)
+            for program in missing:
+                layout_of(program.name)  # reads its source here, since threads would only contend for Python's lock
             for program, kernel in zip(missing, threads.run_each(functools.partial(_compile, device), missing)):
                 _kernels[program, device] = kernel
 

@@ -46,6 +46,7 @@ def layout_of(name: str) -> Layout:
     return read_layout(_with_headers(name, _INSTRUCTIONS), name)
 
 
+@functools.cache
 def _with_headers(name: str, instructions: Path) -> str:
     """They are pasted in, since CuPy's cache does not notice a changed header."""
     pasted = set()
