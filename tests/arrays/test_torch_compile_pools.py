@@ -92,6 +92,37 @@ def test_the_disk_cache_tells_two_layers_apart_that_lay_at_one_offset(device):
         compare(torch.compile(step, fullgraph=True), step, outside, device)
 
 
+@on_each_device
+@pytest.mark.parametrize(
+    ("backend", "mode", "writes_both"),
+    [("aot_eager", torch.no_grad, False), ("inductor", torch.no_grad, True), ("inductor", torch.inference_mode, False)],
+)
+def test_arguments_that_interleave_are_found_anew_in_each_call(device, backend, mode, writes_both):
+    def step(tokens, first, second):
+        return [advance(tokens, first), advance(tokens, second) if writes_both else second * 2]
+
+    compiled, tokens = torch.compile(step, fullgraph=True, backend=backend), make_tokens(device, shape=(3, 1, 2, 4))
+    pools, want = ([random((3, 4, 2, 4, 4), device) * scale for scale in (1, 2)] for _ in range(2))
+    for _ in "compiled", "from the disk cache":
+        torch.compiler.reset()
+        for first, owner, second in (0, 0, 1), (2, 0, 3), (1, 0, 0), (0, 1, 1), (0, 0, 1):
+            with mode():
+                results = compiled(tokens, pools[0][:, first], pools[owner][:, second])
+                truths = step(tokens, want[0][:, first], want[owner][:, second])
+            assert_equal([*results, *pools], [*truths, *want])
+
+
+def test_arguments_that_lie_apart_share_one_graph():
+    def step(tokens, first, second):
+        return [advance(tokens, first), advance(tokens, second)]
+
+    compiled, tokens = torch.compile(step, fullgraph=True), make_tokens(shape=(3, 1, 2, 4))
+    pool, want = (random((4, 3, 2, 4, 4)) for _ in range(2))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for i, j in (0, 1), (2, 3), (3, 0):
+            assert_equal([*compiled(tokens, pool[i], pool[j]), pool], [*step(tokens, want[i], want[j]), want])
+
+
 def each_layer(tokens, pool):
     return [advance(tokens, pool[layer].mT) for layer in (2, 0, 1, 0)]
 

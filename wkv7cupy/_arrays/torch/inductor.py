@@ -37,11 +37,32 @@ torch.library.register_fake(_OFFSET_IN, _offset_in, lib=_library)
 
 
 def protect(name: str) -> None:
-    """Call this once for each operator in `torch.ops.wkv7cupy` that mutates, after it is defined.
+    """Call this once for each operator in `torch.ops.wkv7cupy` that mutates, after it is defined and has its fake.
 
     It may mutate any number of `Tensor`, `Tensor?` and `Tensor[]` arguments. Each result must be one new tensor.
     """
     _Twin(name)
+
+
+def _guard_aliases(pool: Tensor) -> None:
+    """Tie the graph being traced to the places of its inputs in `pool`'s storage, if PyTorch will merge them.
+
+    It merges arguments that may overlap, such as `pool[:, 0]` and `pool[:, 1]`, into one, and builds their offsets
+    into the graph before the twin sees it. So each set of offsets needs its own graph and key in the disk cache.
+    """
+
+    def is_alias(x: Any) -> bool:
+        return x.fake_tensor is not None and private.shares_storage(x.fake_tensor, pool)
+
+    def guard(module: Any, inputs: list[Any]) -> None:
+        offsets = vars(module).setdefault("wkv7cupy_offsets", {})  # the cache's key covers the module's attributes
+        places = [place for place, x in enumerate(inputs) if is_alias(x)]
+        if len(places) > 1 and private.may_overlap([inputs[place].example for place in places]):
+            for place in places:
+                offsets[place] = inputs[place].example.storage_offset()
+                private.guard_place(inputs[place].source, offsets[place], inputs[places[0]].source)
+
+    private.on_traced_inputs(guard)
 
 
 class _Twin:
@@ -63,6 +84,12 @@ class _Twin:
         self.op = getattr(torch.ops.wkv7cupy, name + TWIN).default
         torch.library.register_fake(self.op, self.fake, lib=_library)
         private.on_functionalize(self.original, self.trace, _library)
+        private.on_fake(self.original, self.guard)
+
+    def guard(self, arguments: dict[str, Any]) -> None:
+        for given in map(arguments.get, self.pools):
+            for pool in [given] if isinstance(given, Tensor) else given or ():
+                _guard_aliases(pool)
 
     def trace(self, call_and_assign: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         bases: list[Tensor] = []

@@ -1,5 +1,6 @@
 """All of PyTorch's internals that wkv7cupy uses, so that a new release has one file to be checked against."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -75,11 +76,54 @@ def on_functionalize(op: Any, rule: Callable[..., Any], library: torch.library.L
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, dispatch, lib=library)
 
 
+def on_fake(op: Any, action: Callable[[dict[str, Any]], None]) -> None:
+    """Call `action(arguments)`, with those given by name, before the fake that this `custom_op` has now."""
+    definition = torch._library.custom_ops.OPDEFS[op._name]
+    fake, names = definition._abstract_fn, [each.name for each in op._schema.arguments]
+
+    @definition.register_fake
+    def _(*given: Any, **keywords: Any) -> Any:
+        action(dict(zip(names, given)) | keywords)
+        return fake and fake(*given, **keywords)  # an operator with no results needs none
+
+
+def on_traced_inputs(action: Callable[[Any, list[Any]], None]) -> None:
+    """If Dynamo is tracing, call `action(module, inputs)` when its graph is whole, before any cache is asked for it."""
+    converter = sys.modules.get("torch._dynamo.symbolic_convert")
+    if tracer := converter and getattr(converter.tls, "current_tx", None):
+        graph = tracer.output
+        graph.add_graph_finalizer(lambda module: action(module, graph.graphargs))
+
+
+def may_overlap(tensors: list[Tensor]) -> bool:
+    """By the compiler's own cautious rule, for views of one storage."""
+    if torch.__version__ >= "2.6":
+        return bool(torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False))
+    analysis: Any = sys.modules["torch._functorch._aot_autograd.input_output_analysis"]
+    return bool(analysis.compute_overlapping_inputs(tensors, range(len(tensors))))
+
+
+def guard_place(source: Any, offset: int, owner: Any) -> None:
+    """Have Dynamo compile again unless the input from `source` lies at `offset` in the storage of that from `owner`."""
+    from torch._dynamo.guards import install_guard
+
+    def build(builder: Any, guard: Any) -> None:
+        x, y = builder.arg_ref(guard), builder.arg_ref(owner.make_guard(build))
+        code = [f"{x}.storage_offset() == {offset}", f"{x}.untyped_storage() is {y}.untyped_storage()"]
+        builder.add_python_lambda_leaf_guard_to_root(code, code)
+
+    install_guard(source.make_guard(build))
+
+
+def shares_storage(x: Tensor, y: Tensor) -> bool:
+    internals: Any = torch._C
+    return internals._is_alias_of(x, y)
+
+
 def base_of(x: Any) -> Tensor:
     """Under functionalization, what `x` is a view of, or else itself."""
-    internals: Any = torch._C
     base = x._inference_mode_base if torch.is_inference_mode_enabled() else x._base
-    is_view = base is not None and base.dtype == x.dtype and internals._is_alias_of(value_of(x), value_of(base))
+    is_view = base is not None and base.dtype == x.dtype and shares_storage(value_of(x), value_of(base))
     return base if is_view else x
 
 
